@@ -1,0 +1,1 @@
+"""An input pipeline for model training that tunes itself."""

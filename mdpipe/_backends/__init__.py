@@ -1,0 +1,1 @@
+"""The places where a plan can run, behind one contract."""

@@ -1,0 +1,64 @@
+"""What the supervisor measured over a stretch of time: all that a tuning policy may know."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class OpWindow:
+    """One op. Counts and times are totals over the window and the pool; settings are those at its end."""
+
+    name: str  # "MapOp(ID:3)"
+    inputs: tuple[str, ...]  # the ops that feed it; none for a source
+    workers: int
+    depth: int  # prefetch_size, in slots
+    min_workers: int = 1
+    max_workers: int | None = None  # the user's cap; equal to min_workers when pinned
+    sequential: bool = False  # a pool of one by nature
+    remote: bool = False  # its workers use no local core or memory
+    rows_per_step: float | None = None  # its output rows in one trainer step, where the plan can tell
+    rows: int = 0  # output rows of the chunks that finished
+    rows_taken: int = 0  # output rows that its consumer took
+    chunks: int = 0
+    busy_s: float = 0.0  # wall time inside those chunks, by the workers' own clocks
+    cpu_s: float = 0.0  # CPU time for those chunks
+    cold_chunks: int = 0  # a worker's first chunk: counted in rows, chunks, busy_s and cpu_s, and here
+    cold_rows: int = 0
+    cold_busy_s: float = 0.0
+    cold_cpu_s: float = 0.0
+    run_delay_s: float | None = None  # the part of busy_s spent waiting for a core; None where unknown
+    output_bytes: int = 0  # written to its own ring
+    occupancy: float = 0.0  # time-weighted mean of slots ready in order; can pass depth
+    slot_bytes: int = 0  # size of a typical slot
+    ring_bytes: int = 0  # shared memory that its ring holds, delivered batches left out
+    worker_bytes: int = 0  # private memory of a typical worker; 0 until sampled
+    starting: int = 0  # workers asked for and not yet running
+
+
+@dataclass(frozen=True)
+class Window:
+    """One pipeline. A step is one item handed to the trainer: a batch, as a rule."""
+
+    start_s: float  # since the pipeline started
+    duration_s: float
+    ops: tuple[OpWindow, ...]  # sources first; the last one's ring is the device connector
+    epoch: int = 0  # counted from 0
+    epoch_end: bool = False  # the trainer finished that epoch as the window closed
+    steps: int = 0
+    trainer_wait_s: float = 0.0  # blocked on the pipeline, a wait in progress included
+    trainer_cpu_s: float = 0.0  # the whole trainer process
+    supervisor_cpu_s: float = 0.0
+    device_size: float = 0.0  # time-weighted mean of slots ready for the trainer
+    device_capacity: int = 1
+    device_empty_s: float = 0.0
+
+
+@dataclass(frozen=True)
+class Budget:
+    """One pipeline's share of the machine."""
+
+    cores: float  # for workers, supervisor and trainer together
+    memory_bytes: int  # for rings and workers' own memory
+    processes: int  # workers in all pools
+    remote_cores: float = 0.0

@@ -1,0 +1,1 @@
+"""The work itself, shared by all back ends: readers, kernels and randomness."""

@@ -1,0 +1,78 @@
+"""What readers and built-in transforms give to the ops that run them."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Values = NDArray[Any] | list[Any]
+"""One column of several rows: an array whose first axis is the row, or a list with a value a row.
+
+The two forms of the same rows must be interchangeable. In a list, Python numbers and regular lists
+of them stand for NumPy arrays; strings, bytes, None, dicts and other objects stay what they are.
+"""
+
+Allocate = Callable[[tuple[int, ...], np.dtype[Any]], NDArray[Any]]
+"""Gives an uninitialised C-ordered array, (rows, ...), that lies in the output slot."""
+
+
+class Reader(ABC):
+    """Made and checked in the trainer, then pickled to the workers, which open files on first use."""
+
+    columns: tuple[str, ...]
+
+    @abstractmethod
+    def fingerprint(self) -> str:
+        """Differs when the data does (names, sizes, options), but not when its folder has moved."""
+
+
+class IndexedReader(Reader):
+    """Rows that can be read in any order."""
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def read(self, indices: NDArray[np.int64], allocate: Allocate) -> list[Values]:
+        """One entry a column. After an exception the rows are read singly, to find the bad one."""
+
+    def locate(self, index: int) -> str | None:
+        """The file that holds a row, for messages."""
+        return None
+
+    def row_bytes(self, indices: NDArray[np.int64]) -> NDArray[np.int64] | None:
+        """Rough sizes of rows that vary widely, so that a chunk can stop before it is too large."""
+        return None
+
+
+@dataclass(frozen=True)
+class Unreadable:
+    """Stands for exactly one row of a block that could not be parsed."""
+
+    error: Exception
+
+
+class BlockReader(Reader):
+    """Rows that stream from blocks (row groups, byte ranges, compressed files), each read on its own."""
+
+    num_blocks: int
+
+    @abstractmethod
+    def count(self, block: int) -> int:
+        """Rows in a block, unreadable ones included. May scan it: asked only for shards and lengths."""
+
+    @abstractmethod
+    def read(self, block: int, skip: int) -> Iterator[list[Values] | Unreadable]:
+        """The block's rows from number `skip` on, in pieces of a few megabytes at most.
+
+        An exception means that the rest of the block is lost, and ends the run in every error mode.
+        """
+
+    @abstractmethod
+    def locate(self, block: int) -> str | None:
+        """The file that holds a block, for messages."""

@@ -1,0 +1,1 @@
+"""Columns, their Arrow encoding, shared memory and control channels."""

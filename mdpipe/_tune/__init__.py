@@ -1,0 +1,1 @@
+"""The tuning policies: pure functions of what was measured."""
