@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 
 @dataclass(frozen=True)
@@ -62,3 +63,37 @@ class Budget:
     memory_bytes: int  # for rings and workers' own memory
     processes: int  # workers in all pools
     remote_cores: float = 0.0
+    strict_cores: bool = False  # the machine has more cores, so only pool sizes hold the pipeline to these
+
+
+_OP_TOTALS = (
+    *("rows", "rows_taken", "chunks", "busy_s", "cpu_s", "output_bytes"),
+    *("cold_chunks", "cold_rows", "cold_busy_s", "cold_cpu_s"),
+)
+_TOTALS = ("duration_s", "steps", "trainer_wait_s", "trainer_cpu_s", "supervisor_cpu_s", "device_empty_s")
+
+
+def merge(windows: Sequence[Window]) -> Window:
+    """Windows of one pipeline as one: totals add up, means are weighted by time, settings are the last's."""
+    last = windows[-1]
+    if len(windows) == 1:
+        return last
+    totals = {name: sum(getattr(window, name) for window in windows) for name in _TOTALS}
+    weights = [window.duration_s / (totals["duration_s"] or 1.0) for window in windows]
+    return replace(
+        last,
+        start_s=windows[0].start_s,
+        ops=tuple(_merge_op(parts, weights) for parts in zip(*(window.ops for window in windows))),
+        device_size=sum(window.device_size * weight for window, weight in zip(windows, weights)),
+        **totals,
+    )
+
+
+def _merge_op(parts: Sequence[OpWindow], weights: Sequence[float]) -> OpWindow:
+    delays = [part.run_delay_s for part in parts if part.run_delay_s is not None]
+    return replace(
+        parts[-1],
+        run_delay_s=sum(delays) if delays else None,
+        occupancy=sum(part.occupancy * weight for part, weight in zip(parts, weights)),
+        **{name: sum(getattr(part, name) for part in parts) for name in _OP_TOTALS},
+    )

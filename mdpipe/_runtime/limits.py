@@ -1,0 +1,98 @@
+"""The budget that the operating system grants this process. `os.cpu_count` and psutil see the host."""
+
+from __future__ import annotations
+
+import math
+import os
+import re
+import resource
+from collections.abc import Iterator
+
+from mdpipe._metrics.window import Budget
+
+MEMORY_SHARE = 0.5  # the rest is the trainer's, with the batches that it holds
+_PROCESSES_PER_CORE = 16
+_LEAST_PROCESS_CEILING = 256  # pools that only wait need many workers even on a small machine
+_RESERVED_DESCRIPTORS = 64
+
+
+def detect(
+    cpu_budget: float | None, memory_budget: int | None, local_ranks: int = 1, root: str = "/"
+) -> Budget:
+    """This rank's budget. A budget that the user set is the rank's own, within what the machine grants."""
+    groups = list(_cgroups(root))
+    cores = min([_allowed_cores(), *(_quota(folder) for name, folder in groups if name in ("", "cpu"))])
+    memory: float = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    tasks = _soft_limit(resource.RLIMIT_NPROC) / 2  # it counts all of the user's threads
+    for name, folder in groups:
+        if name in ("", "memory"):
+            files = ("memory.limit_in_bytes",) if name else ("memory.max", "memory.high")
+            memory = min(memory, *(_number(folder, file) for file in files))
+        if name in ("", "pids") and (limit := _number(folder, "pids.max")) < math.inf:
+            tasks = min(tasks, (limit - _number(folder, "pids.current", 0.0)) * 0.75)
+    own_cores = cores / local_ranks if cpu_budget is None else min(cpu_budget, cores)
+    own_memory = memory * MEMORY_SHARE / local_ranks if memory_budget is None else min(memory_budget, memory)
+    processes = min(
+        max(_LEAST_PROCESS_CEILING, _PROCESSES_PER_CORE * cores / local_ranks),
+        tasks / local_ranks,
+        (_soft_limit(resource.RLIMIT_NOFILE) - _RESERVED_DESCRIPTORS) / 2,  # the template holds two a worker
+    )
+    strict = cpu_budget is not None and cpu_budget < cores
+    return Budget(float(own_cores), int(own_memory), max(1, int(processes)), strict_cores=strict)
+
+
+def _allowed_cores() -> float:
+    affinity = getattr(os, "sched_getaffinity", None)  # absent on macOS
+    return len(affinity(0)) if affinity else os.cpu_count() or 1
+
+
+def _soft_limit(kind: int) -> float:
+    soft = resource.getrlimit(kind)[0]
+    return math.inf if soft == resource.RLIM_INFINITY else soft
+
+
+def _cgroups(root: str) -> Iterator[tuple[str, str]]:
+    """(controller, folder) for this process's cgroups and their ancestors; v2 has the controller ""."""
+    paths = {}
+    for line in _read(root, "proc/self/cgroup").splitlines():
+        controllers, _, path = line.partition(":")[2].partition(":")
+        paths.update(dict.fromkeys(controllers.split(","), path))
+    mounts = list(_mounts(root))
+    for name in ("", "cpu", "memory", "pids"):
+        usual = ("/", f"/sys/fs/cgroup/{name}")
+        for top, point in [(top, point) for names, top, point in mounts if name in names] or [usual]:
+            parts = os.path.relpath(paths.get(name) or top, top).split("/")
+            if parts[0] in (".", ".."):  # a container sees its own group at the mount point
+                parts = []
+            for depth in range(len(parts) + 1):
+                yield name, os.path.join(root, point.lstrip("/"), *parts[:depth])
+
+
+def _mounts(root: str) -> Iterator[tuple[list[str], str, str]]:
+    """(controllers, the group at its top, mount point) for each cgroup file system."""
+    for line in _read(root, "proc/self/mountinfo").splitlines():
+        mount, _, source = (part.split() for part in line.partition(" - "))
+        if len(mount) >= 5 and len(source) >= 3 and source[0] in ("cgroup", "cgroup2"):
+            top, point = (re.sub(r"\\([0-7]{3})", lambda m: chr(int(m[1], 8)), path) for path in mount[3:5])
+            yield [""] if source[0] == "cgroup2" else source[2].split(","), top, point
+
+
+def _quota(folder: str) -> float:
+    v2 = _read(folder, "cpu.max").split()
+    quota, period = v2 if len(v2) == 2 else (_read(folder, f"cpu.cfs_{x}_us") for x in ("quota", "period"))
+    if quota.isdecimal() and period.isdecimal() and int(quota) and int(period):  # "max" and -1 mean no limit
+        return int(quota) / int(period)
+    return math.inf
+
+
+def _number(folder: str, file: str, default: float = math.inf) -> float:
+    text = _read(folder, file)
+    return int(text) if text.isdecimal() else default
+
+
+def _read(folder: str, file: str) -> str:
+    try:
+        with open(os.path.join(folder, file), errors="surrogateescape") as source:
+            return source.read().strip()
+    except OSError:
+        return ""

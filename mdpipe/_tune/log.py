@@ -1,0 +1,74 @@
+"""The tuner's log. The field names are those of MindSpore's guide, which people search their logs for."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from logging import INFO
+
+from mdpipe._metrics.window import OpWindow, Window
+from mdpipe._tune import gauges
+from mdpipe._tune.actions import DEPTH, WORKERS, Action, Line
+
+
+def epoch_lines(epoch: Window, run: Window) -> list[Line]:
+    this_ms, all_ms = (1000 * gauges.ratio(each.duration_s, each.steps) for each in (epoch, run))
+    label = f"Epoch #{epoch.epoch + 1}"
+    return [
+        Line(INFO, f"{label}: Average Pipeline time is {this_ms:.3f} ms; for all epochs, {all_ms:.3f} ms"),
+        Line(
+            INFO,
+            f"{label}: Device Connector Size: {min(epoch.device_size, epoch.device_capacity):.2f}, "
+            f"Connector Capacity: {epoch.device_capacity}, "
+            f"Utilization: {gauges.device_utilization(epoch):.1%}, "
+            f"Empty Freq: {gauges.ratio(epoch.device_empty_s, epoch.duration_s):.1%}",
+        ),
+    ]
+
+
+def data_bound_lines(window: Window, level: int) -> list[Line]:
+    utilization = gauges.device_utilization(window)
+    side = "below" if utilization < gauges.UTILIZATION_THRESHOLD else "above"
+    texts = [
+        f"Data is the bottleneck: Utilization {utilization:.1%} is {side} the "
+        f"{gauges.UTILIZATION_THRESHOLD:.0%} threshold, and the trainer waited "
+        f"{gauges.wait_share(window):.0%} of the time"
+    ]
+    for op in window.ops:
+        fed, out = gauges.input_utilization(op, window), gauges.output_utilization(op)
+        if fed - out > gauges.SLOW_GAP:
+            texts.append(
+                f"{op.name} is slow: input connector utilization {fed:.1%}, "
+                f"output connector utilization {out:.1%}"
+            )
+    cpu = {op.name: gauges.worker_cpu(op, window) for op in window.ops}
+    if low := [f"{name} {use:.1%}" for name, use in cpu.items() if use < gauges.LOW_CPU]:
+        texts.append(f"Ops with low worker CPU utilization: {', '.join(low)}")
+    return [Line(level, text) for text in texts]
+
+
+def change_line(action: Action, level: int) -> Line:
+    return Line(
+        level,
+        f"{action.op} {action.setting}: old value {action.old}, new value {action.new}: {action.reason}",
+    )
+
+
+def summary(ops: Sequence[OpWindow]) -> list[str]:
+    return [f"{op.name} {WORKERS}: {op.workers} {DEPTH}: {op.depth}" for op in ops]
+
+
+def final_lines(ops: Sequence[OpWindow]) -> list[Line]:
+    workers, depth = max(op.workers for op in ops), max(op.depth for op in ops)
+    tuned = sum(gauges.op_bytes(op, op.workers, op.depth) for op in ops)
+    per_op = sum(gauges.op_bytes(op, op.workers, depth) for op in ops)
+    for_all = sum(gauges.op_bytes(op, 1 if op.sequential else workers, depth) for op in ops)
+    texts = [
+        "The final tree, source first:",
+        *summary(ops),
+        f"To reuse it, give each op its {WORKERS} and call ds.config.set_prefetch_size({depth}), "
+        f"which takes up to {gauges.show_bytes(per_op)} of memory; "
+        f"with ds.config.set_num_parallel_workers({workers}) for all ops, {gauges.show_bytes(for_all)}.",
+        "Or save it with ds.config.set_enable_autotune(True, filepath_prefix) and start from it with "
+        f"ds.config.load_autotune(path), which takes up to {gauges.show_bytes(tuned)}.",
+    ]
+    return [Line(INFO, text, final=True) for text in texts]
