@@ -1,0 +1,142 @@
+"""Runs steps over a chunk depth first: a tile passes through all of them while it is in cache."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from mdpipe._ops.contracts import Allocate, Values
+from mdpipe._ops.draws import Draws
+from mdpipe._ops.kernels.libraries import is_pil
+from mdpipe._ops.kernels.step import Array, Shapes, Step
+
+TILE_BYTES = 384 * 1024
+
+
+class Chain:
+    """Consecutive built-in transforms, compiled."""
+
+    def __init__(self, steps: Sequence[tuple[int, Step]]) -> None:
+        """Each step comes with the salt of its draws."""
+        self._salts = [salt for salt, _ in steps]
+        self.steps = [step for _, step in steps]
+
+    def prepare(self) -> None:
+        """Import what the steps need, without running any."""
+        for step in self.steps:
+            step.prepare()
+
+    def run(self, columns: list[Values], draws: Draws, allocate: Allocate) -> list[Values]:
+        """Transform a chunk. `allocate` is asked for a final dense result, after one tile at most."""
+        if not self.steps or not len(columns[0]):
+            return columns
+        nothing = np.empty((len(columns[0]), 0))
+        uniforms = [
+            draws.fork(salt).uniform(step.draws) if step.draws else nothing
+            for salt, step in zip(self._salts, self.steps)
+        ]
+        columns = [stack_small(column) for column in columns]
+        dense = len(columns) == 1 and self._ends_dense(columns[0])
+        return _Pass(self.steps, uniforms, allocate if dense else None).run(columns)
+
+    def _ends_dense(self, column: Values) -> bool:
+        equal = alike = True  # alike: equal but for height and width
+        if isinstance(column, list):
+            if all(isinstance(row, np.ndarray | bytes) for row in column):
+                forms = {(row.shape, row.dtype) for row in column if isinstance(row, np.ndarray)}
+                equal = len(forms) == 1
+                alike = len({(len(shape), shape[2:], dtype) for shape, dtype in forms}) <= 1
+            else:
+                equal = alike = False
+        for step in self.steps:
+            if step.shapes is Shapes.SIZED:
+                equal = alike
+            elif step.shapes is not Shapes.KEPT:
+                equal, alike = False, alike and step.shapes is Shapes.RESIZED
+        return equal
+
+
+def stack_small(column: Values) -> Values:
+    """A list of small, equal rows as one array: the copy costs less than a call for each row."""
+    if not isinstance(column, list) or len(column) < 2:
+        return column
+    first = column[0]
+    if type(first) in (int, float, bool) and all(type(row) is type(first) for row in column):
+        stacked = np.array(column)
+        return stacked if stacked.dtype == np.dtype(type(first)) else column
+    if isinstance(first, np.ndarray | np.number) and first.nbytes <= TILE_BYTES // 8:
+        kind, shape, dtype = type(first), first.shape, first.dtype
+        if all(type(row) is kind and row.shape == shape and row.dtype == dtype for row in column):
+            return np.array(column, dtype)
+    return column
+
+
+def rows_of(values: Values) -> list[Any]:
+    if isinstance(values, list):
+        return values
+    return [values[row, ...] for row in range(len(values))]
+
+
+class _Pass:
+    """One chunk on its way through the steps. Tiles finish in the order of their rows."""
+
+    def __init__(self, steps: list[Step], uniforms: list[Array], allocate: Allocate | None) -> None:
+        self.steps, self.uniforms, self.allocate = steps, uniforms, allocate
+        self.rows = len(uniforms[0])
+        self.finished: list[Sequence[Values]] = []
+        self.done = 0  # rows finished
+        self.slot: Array | None = None
+        self.placed = 0  # rows finished that lie in the slot
+        self.unchanged: Array | None = None
+
+    def run(self, columns: list[Values]) -> list[Values]:
+        if isinstance(columns[0], np.ndarray) and not any(step.draws for step in self.steps):
+            self.unchanged = columns[0]
+        self.push(0, columns)
+        if self.slot is not None and self.placed == self.rows:
+            return [self.slot]
+        if len(self.finished) == 1:
+            return list(self.finished[0])
+        if len({len(tile) for tile in self.finished}) > 1:
+            raise ValueError("the transforms gave different numbers of columns for different rows")
+        return [[row for piece in pieces for row in rows_of(piece)] for pieces in zip(*self.finished)]
+
+    def push(self, index: int, columns: Sequence[Any]) -> None:
+        """Take the rows that follow the finished ones through the steps from `index` on."""
+        count, last = len(columns[0]), len(self.steps) - 1
+        placed = self.placed
+        while index <= last:
+            step = self.steps[index]
+            dense = all(isinstance(column, np.ndarray) for column in columns)
+            if count > 1:
+                size = max(1, TILE_BYTES // max(1, step.row_bytes(columns[0]))) if dense else 1
+                if count > size:
+                    for start in range(0, count, size):
+                        self.push(index, [column[start : start + size] for column in columns])
+                    return
+            u = self.uniforms[index][self.done : self.done + count]
+            if not dense and any(is_pil(column[0]) for column in columns):
+                columns = step.run_pil([column[0] for column in columns], u)
+            else:
+                if not dense:
+                    columns = [step.to_array(column[0])[None] for column in columns]
+                columns = step.run(list(columns), u, self.place if index == last else np.empty)
+            index += 1
+        result = columns[0]
+        if self.allocate and self.placed == placed and isinstance(result, np.ndarray):
+            if result is not self.unchanged and result.dtype.kind in "biufc":
+                columns = [self.place(result.shape, result.dtype)]
+                columns[0][...] = result  # type: ignore[index]
+        self.finished.append(columns)
+        self.done += count
+
+    def place(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+        """Room for the tile that is about to finish."""
+        if self.slot is None and self.allocate is not None and not self.done:
+            self.slot = self.allocate((self.rows, *shape[1:]), np.dtype(dtype))
+        if self.slot is None or self.slot.shape[1:] != shape[1:] or self.slot.dtype != dtype:
+            return np.empty(shape, dtype)
+        self.placed += shape[0]
+        return self.slot[self.done : self.done + shape[0]]

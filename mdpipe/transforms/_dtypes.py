@@ -1,0 +1,23 @@
+"""The ways in which scripts name a dtype."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+
+def check_dtype(name: str, value: Any) -> np.dtype[Any]:
+    """A NumPy dtype from one of NumPy's spellings, or from a MindSpore or torch dtype."""
+    spelling = value
+    if type(value).__module__.partition(".")[0] in ("mindspore", "torch"):
+        spelling = str(value)  # "Int32", "torch.int32"
+    if isinstance(spelling, str) and len(spelling) > 3:
+        spelling = spelling.rpartition(".")[2].lower().replace("string", "str")
+    try:
+        dtype = None if spelling is None else np.dtype(spelling)
+    except (TypeError, ValueError):
+        dtype = None
+    if dtype is None or dtype.kind not in "biufcSU":
+        raise TypeError(f"{name} must be a NumPy or MindSpore dtype, or the name of one, not {value!r}")
+    return dtype
