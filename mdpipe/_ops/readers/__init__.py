@@ -1,0 +1,1 @@
+"""Readers of the built-in sources, one format a file."""

@@ -1,0 +1,134 @@
+"""Finding data files, and noticing when one has changed since its dataset was made."""
+
+from __future__ import annotations
+
+import glob
+import hashlib
+import os
+import stat
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any, BinaryIO
+
+Path = str | os.PathLike[str]
+
+_LITTER = {"thumbs.db", "desktop.ini", "__macosx", "@eadir", "icon\r"}
+_SAMPLE_BYTES = 4096
+
+
+def is_litter(name: str) -> bool:
+    """Whether a folder entry is hidden, or was left there by a file manager."""
+    return name.startswith(".") or name.lower() in _LITTER
+
+
+def absolute(name: str, value: Any) -> str:
+    if not isinstance(value, str | os.PathLike):
+        raise TypeError(f"{name} must be a path, not {value!r}")
+    if not os.fspath(value):
+        raise ValueError(f"{name} must not be empty")
+    return os.path.abspath(os.path.expanduser(os.fsdecode(value)))
+
+
+def existing(name: str, value: Any) -> str:
+    path = absolute(name, value)
+    if not os.path.exists(path):
+        raise ValueError(f"{name} does not exist: {path}")
+    return path
+
+
+def digest(*parts: object) -> str:
+    """A short hash of buffers, and of other values by their repr."""
+    total = hashlib.sha256()
+    for part in parts:
+        total.update(part if isinstance(part, bytes | memoryview) else ascii(part).encode())
+        total.update(b"\0")
+    return total.hexdigest()[:32]
+
+
+@dataclass(frozen=True)
+class DataFile:
+    """A regular file as it was when the dataset was made."""
+
+    path: str
+    size: int
+    modified_ns: int
+    host: str
+
+    @classmethod
+    def at(cls, path: str, allow_empty: bool = False) -> DataFile:
+        try:
+            status = os.stat(path)
+        except OSError as error:
+            raise ValueError(f"{path} cannot be read: {error.strerror}") from None
+        if not stat.S_ISREG(status.st_mode):
+            raise ValueError(f"{path} is not a regular file")
+        if not os.access(path, os.R_OK):
+            raise ValueError(f"{path} cannot be read: permission denied")
+        if not status.st_size and not allow_empty:
+            raise ValueError(f"{path} is empty")
+        return cls(path, status.st_size, status.st_mtime_ns, os.uname().nodename)
+
+    def check(self) -> None:
+        status = os.stat(self.path)
+        if status.st_size != self.size:
+            sizes = f"it had {self.size} bytes and now has {status.st_size}"
+            raise OSError(f"{self.path} has changed since the dataset was made: {sizes}")
+        # Another machine may hold its own copy, with its own times.
+        if status.st_mtime_ns != self.modified_ns and os.uname().nodename == self.host:
+            raise OSError(f"{self.path} has changed since the dataset was made")
+
+    def open(self) -> BinaryIO:
+        self.check()
+        return open(self.path, "rb")
+
+    def identity(self) -> str:
+        """Covers the name, the size and both ends of the content, but not the folder."""
+        with self.open() as file:
+            head = file.read(_SAMPLE_BYTES)
+            file.seek(max(0, self.size - _SAMPLE_BYTES))
+            return digest(os.path.basename(self.path), self.size, head, file.read())
+
+
+def _under(folder: str, wanted: Callable[[str], bool]) -> Iterable[str]:
+    def fail(error: OSError) -> None:
+        raise ValueError(f"{error.filename} cannot be read: {error.strerror}")
+
+    def is_data(name: str) -> bool:
+        # Spark and Hive keep their own records under names that begin with an underscore.
+        return not is_litter(name) and not name.startswith("_")
+
+    seen = set()
+    for parent, folders, names in os.walk(folder, onerror=fail, followlinks=True):
+        if (real := os.path.realpath(parent)) in seen:
+            folders.clear()
+            continue
+        seen.add(real)
+        folders[:] = sorted(filter(is_data, folders))
+        yield from (os.path.join(parent, name) for name in names if is_data(name) and wanted(name.lower()))
+
+
+def find_files(given: Any, suffixes: tuple[str, ...], allow_empty: bool = False) -> list[DataFile]:
+    """The files meant by a path, a glob, a folder or a list of those, sorted by path."""
+    items = given if isinstance(given, list | tuple) else [given]
+    if not items:
+        raise ValueError("dataset_files must not be empty")
+    paths: list[str] = []
+    for item in items:
+        path = absolute("dataset_files", item)
+        if os.path.lexists(path):
+            matches = [path]
+        else:
+            # Only the user's own part is a pattern: the working folder's name may hold brackets.
+            pattern = os.path.expanduser(os.fsdecode(item))
+            matches = [os.path.abspath(match) for match in glob.glob(pattern, recursive=True)]
+            matches = [match for match in matches if not is_litter(os.path.basename(match))]
+        if not matches:
+            raise ValueError(f"no file matches {path}")
+        found: set[str] = set()
+        for match in matches:
+            is_folder = os.path.isdir(match)
+            found.update(_under(match, lambda name: name.endswith(suffixes)) if is_folder else [match])
+        if not found:
+            raise ValueError(f"{path} holds no file whose name ends in {', '.join(suffixes)}")
+        paths += found
+    return [DataFile.at(path, allow_empty) for path in sorted(paths)]

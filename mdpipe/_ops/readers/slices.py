@@ -1,0 +1,140 @@
+"""Columns that are already in memory."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from mdpipe._ops.contracts import Allocate, IndexedReader, Values
+from mdpipe._ops.readers.files import digest
+from mdpipe._ops.readers.packed import Packed
+
+_FINGERPRINT_BYTES = 2**24
+
+
+def _sample(array: NDArray[Any]) -> bytes:
+    """All of a small array's bytes; evenly spaced elements of a large one."""
+    return array.reshape(-1)[:: (array.nbytes // _FINGERPRINT_BYTES) | 1].tobytes()
+
+
+def _outline(value: Any) -> Any:
+    """What can be said of any value that is the same in the next process."""
+    if isinstance(value, np.ndarray):
+        return value.shape, None if value.dtype.hasobject else value.flat[:16].tolist()
+    if isinstance(value, dict):
+        return [(_outline(key), _outline(each)) for key, each in value.items()]
+    if isinstance(value, list | tuple):
+        return len(value), [_outline(each) for each in value[:16]]
+    return value if isinstance(value, int | float | str | bytes) else type(value).__name__
+
+
+class _Dense:
+    def __init__(self, array: NDArray[Any]) -> None:
+        self.array = np.ascontiguousarray(array)
+
+    def read(self, indices: NDArray[np.int64], allocate: Allocate) -> Values:
+        if self.array.ndim == 1 and self.array.dtype.kind in "US":
+            strings: list[Any] = self.array[indices].tolist()
+            return strings
+        out = allocate((len(indices), *self.array.shape[1:]), self.array.dtype)
+        # The default mode would copy twice; the reader has checked the indices.
+        return self.array.take(indices, axis=0, out=out, mode="clip")
+
+    def identity(self) -> str:
+        return digest(self.array.shape, self.array.dtype.str, _sample(self.array))
+
+
+class _Strings:
+    def __init__(self, values: Sequence[Any]) -> None:
+        self._is_text = isinstance(values[0], str)
+        self.packed = Packed(
+            each.encode(errors="surrogatepass") if self._is_text else each for each in values
+        )
+
+    def read(self, indices: NDArray[np.int64], allocate: Allocate) -> Values:
+        items = self.packed.take(indices)
+        return [item.decode(errors="surrogatepass") for item in items] if self._is_text else items
+
+    def identity(self) -> str:
+        return digest(self._is_text, _sample(self.packed.data), _sample(self.packed.bounds))
+
+
+class _Objects:
+    def __init__(self, values: Sequence[Any]) -> None:
+        self._values = list(values)
+        self.sizes = np.array([getattr(each, "nbytes", 0) for each in values], np.int64)
+
+    def read(self, indices: NDArray[np.int64], allocate: Allocate) -> Values:
+        # The next op may edit its input.
+        return [copy.deepcopy(self._values[index]) for index in indices.tolist()]
+
+    def identity(self) -> str:
+        return digest([_outline(each) for each in self._values[:: 1 + len(self._values) // 1024]])
+
+
+def _stacked(values: Sequence[Any], types: set[type]) -> NDArray[Any] | None:
+    """The rows as one array, if that changes no row's type."""
+    try:
+        if types in ({int}, {float}, {bool}):
+            return np.array(values, dtype=np.int64 if types == {int} else None)
+        if not all(each in (list, np.ndarray) or issubclass(each, np.number | np.bool_) for each in types):
+            return None
+        rows = [np.asarray(each) for each in values]
+    except (OverflowError, ValueError):
+        return None
+    alike = len({(row.shape, row.dtype) for row in rows}) == 1
+    return np.array(rows) if alike and rows[0].dtype.kind in "biufc" else None
+
+
+def _store(values: Any) -> _Dense | _Strings | _Objects:
+    if isinstance(values, np.ndarray):
+        if not values.dtype.hasobject:
+            return _Dense(values)
+        values = list(values)
+    types = set(map(type, values))
+    if types in ({str}, {bytes}):
+        return _Strings(values)
+    stacked = _stacked(values, types)
+    return _Objects(values) if stacked is None else _Dense(stacked)
+
+
+class SlicesReader(IndexedReader):
+    def __init__(self, columns: dict[str, Any]) -> None:
+        """Each column is an array or a list, and all have one length above 0."""
+        self.columns = tuple(columns)
+        self._length = len(columns[self.columns[0]])
+        self._stores = [_store(values) for values in columns.values()]
+
+    def __len__(self) -> int:
+        return self._length
+
+    def fingerprint(self) -> str:
+        return digest(self.columns, self._length, *(store.identity() for store in self._stores))
+
+    def labels(self, column: str) -> NDArray[Any]:
+        if column not in self.columns:
+            raise ValueError(f"class_column must be one of {list(self.columns)}, not {column!r}")
+        labels = np.asarray(self._stores[self.columns.index(column)].read(np.arange(len(self)), np.empty))
+        if labels.ndim != 1 or labels.dtype.hasobject:
+            raise ValueError(f"class_column {column!r} must hold one number or string a row")
+        return labels
+
+    def read(self, indices: NDArray[np.int64], allocate: Allocate) -> list[Values]:
+        if len(indices) and not 0 <= indices.min() <= indices.max() < self._length:
+            raise IndexError(f"a row index is outside 0 to {self._length - 1}")
+        return [store.read(indices, allocate) for store in self._stores]
+
+    def row_bytes(self, indices: NDArray[np.int64]) -> NDArray[np.int64] | None:
+        if all(isinstance(store, _Dense) for store in self._stores):
+            return None
+        total = np.zeros(len(indices), np.int64)
+        for store in self._stores:
+            if isinstance(store, _Dense):
+                total += store.array.nbytes // self._length
+            else:
+                total += store.packed.sizes(indices) if isinstance(store, _Strings) else store.sizes[indices]
+        return total

@@ -1,0 +1,36 @@
+"""The MNIST source."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from mdpipe._ops.readers.files import Path, existing
+from mdpipe._ops.readers.mnist import MnistReader
+from mdpipe.sources._arguments import check_usage, refuse
+from mdpipe.sources._base import IndexedSource
+
+
+class MnistDataset(IndexedSource):
+    """MNIST, with columns `image` (uint8, 28 x 28 x 1) and `label` (uint32).
+
+    `dataset_dir` holds the idx files, plain or gzipped. `usage` is "train", "test", or "all" (the
+    same as None). Rows are shuffled afresh each epoch unless `shuffle=False` or a `sampler` is given.
+    """
+
+    def __init__(
+        self,
+        dataset_dir: Path,
+        usage: str | None = None,
+        num_samples: int | None = None,
+        num_parallel_workers: int | None = None,
+        shuffle: bool | None = None,
+        sampler: Any = None,
+        num_shards: int | None = None,
+        shard_id: int | None = None,
+        cache: None = None,
+    ) -> None:
+        refuse(cache=cache)
+        reader = MnistReader(existing("dataset_dir", dataset_dir), check_usage(usage))
+        super().__init__(
+            reader, "MnistOp", num_samples, num_parallel_workers, shuffle, sampler, num_shards, shard_id
+        )
