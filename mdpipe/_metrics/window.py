@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 
 @dataclass(frozen=True)
@@ -78,7 +79,7 @@ def merge(windows: Sequence[Window]) -> Window:
     last = windows[-1]
     if len(windows) == 1:
         return last
-    totals = {name: sum(getattr(window, name) for window in windows) for name in _TOTALS}
+    totals: dict[str, Any] = {name: sum(getattr(window, name) for window in windows) for name in _TOTALS}
     weights = [window.duration_s / (totals["duration_s"] or 1.0) for window in windows]
     return replace(
         last,
@@ -91,9 +92,10 @@ def merge(windows: Sequence[Window]) -> Window:
 
 def _merge_op(parts: Sequence[OpWindow], weights: Sequence[float]) -> OpWindow:
     delays = [part.run_delay_s for part in parts if part.run_delay_s is not None]
+    totals: dict[str, Any] = {name: sum(getattr(part, name) for part in parts) for name in _OP_TOTALS}
     return replace(
         parts[-1],
         run_delay_s=sum(delays) if delays else None,
         occupancy=sum(part.occupancy * weight for part, weight in zip(parts, weights)),
-        **{name: sum(getattr(part, name) for part in parts) for name in _OP_TOTALS},
+        **totals,
     )

@@ -10,6 +10,9 @@ WORKERS: Final = "num_parallel_workers"
 DEPTH: Final = "prefetch_size"
 MAX_DEPTH = 128
 
+Key = tuple[str, Setting]  # an op's name, and one of its settings
+Settings = dict[Key, int]
+
 
 @dataclass(frozen=True)
 class Action:

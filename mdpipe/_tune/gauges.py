@@ -7,6 +7,7 @@ from mdpipe._metrics.window import OpWindow, Window
 UTILIZATION_THRESHOLD = 0.75
 SLOW_GAP = 0.35
 LOW_CPU = 0.35
+DATA_BOUND_WAIT = 0.05  # the share of its time that the trainer must wait for the verdict to be data
 
 
 def ratio(part: float, whole: float) -> float:

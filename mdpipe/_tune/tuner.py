@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import replace
 from logging import INFO, WARNING
 
 from mdpipe._metrics.window import Budget, OpWindow, Window, merge
-from mdpipe._tune import classic, gauges, log
-from mdpipe._tune.actions import WORKERS, Action, Line
+from mdpipe._tune import classic, explain, gauges, log, model, sizing
+from mdpipe._tune.actions import DEPTH, WORKERS, Action, Line
+from mdpipe._tune.costs import Costs
 from mdpipe._tune.sharing import Demand
+
+_DEMAND_EVERY_S = 0.5
 
 
 class Tuner:
@@ -17,44 +21,93 @@ class Tuner:
     def __init__(self, policy: str, cadence: str, enabled: bool) -> None:
         self._policy, self._cadence, self._enabled = policy, cadence, enabled
         self._classic = classic.State()
-        self._run: Window | None = None
+        self._model = model.State(between_epochs=cadence == "epoch")  # it measures for either policy
         self._epoch: Window | None = None
+        self._budget = Budget(1.0, 0, 0)
+        self._warned = False
+        self._demand: tuple[float, Demand] | None = None
 
     @property
     def bottleneck(self) -> str | None:
-        return self._classic.bottleneck
+        """The verdict, "data" or "network"; None before there is evidence."""
+        if self._policy == "classic" and self._classic.bottleneck:
+            return self._classic.bottleneck
+        costs = self._costs()
+        return None if costs is None else "data" if costs.waited >= gauges.DATA_BOUND_WAIT else "network"
 
     @property
     def ops(self) -> tuple[OpWindow, ...]:
         """The ops with their latest settings and the whole run's totals; none before the first window."""
-        return self._run.ops if self._run else ()
+        run, settings = self._model.evidence.run, self._model.evidence.settings
+        if run is None or settings is None:
+            return ()
+        return tuple(
+            replace(op, workers=settings[op.name, WORKERS], depth=settings[op.name, DEPTH]) for op in run.ops
+        )
 
     @property
     def steps(self) -> int:
-        return self._run.steps if self._run else 0
+        run = self._model.evidence.run
+        return run.steps if run else 0
 
     def start(self) -> list[Line]:
-        text = f"AutoTune started: policy {self._policy}, cadence {self._cadence}"
-        return [Line(INFO, text)] if self._enabled else []
+        cadence = "epoch" if self._policy == "classic" else self._cadence
+        return (
+            [Line(INFO, f"AutoTune started: policy {self._policy}, cadence {cadence}")]
+            if self._enabled
+            else []
+        )
 
     def observe(self, window: Window, budget: Budget) -> tuple[list[Action], list[Line]]:
-        run = merge([self._run, window]) if self._run else window
-        epoch = merge([self._epoch, window]) if self._epoch else window
-        self._run, self._epoch = run, None if window.epoch_end else epoch
-        self._classic, actions = classic.decide(self._classic, window, budget)
-        if not self._enabled or not window.epoch_end:
+        if budget.cores:
+            self._budget = budget
+        if not self._enabled:
+            self._model = model.watch(self._model, window)
             return [], []
-        lines = log.epoch_lines(epoch, run)
-        level = WARNING if self.bottleneck == "data" and actions else INFO
-        if self.bottleneck == "data":
-            lines += log.data_bound_lines(epoch, level)
-        self._run = _applied(run, actions)
-        return actions, lines + [log.change_line(action, level) for action in actions]
+        epoch = merge([self._epoch, window]) if self._epoch else window
+        self._epoch = None if window.epoch_end else epoch
+        if self._policy == "classic":
+            self._model = model.watch(self._model, window)
+            self._classic, actions = classic.decide(self._classic, window, budget)
+            self._model = model.moved(self._model, actions)
+        else:
+            self._model, actions = model.decide(self._model, window, budget)
+        return actions, self._lines(epoch, actions)
+
+    def fit(self, budget: Budget) -> tuple[list[Action], list[Line]]:
+        """Shrink an idle pipeline to the memory and processes that `share` left it."""
+        if not self._enabled:
+            return [], []
+        self._model, actions = model.fit(self._model, budget)
+        return actions, [log.change_line(action, INFO) for action in actions]
 
     def demand(self, idle: bool = False) -> Demand:
-        if not self._run:
+        """This pipeline's claim, for `share`. It is `idle` when its trainer is not reading from it."""
+        ops, run = self.ops, self._model.evidence.run
+        if run is None:
             return Demand(idle)
-        return Demand(idle, float("inf"), gauges.held_bytes(self._run), gauges.local_workers(self._run))
+        held = Demand(
+            idle,
+            memory_bytes=max(
+                gauges.held_bytes(run), sum(gauges.op_bytes(op, op.workers, op.depth) for op in ops)
+            ),
+            processes=sum(op.workers for op in ops if not op.remote),
+            least_bytes=sum(gauges.op_bytes(op, op.min_workers, 1) for op in ops),
+            least_processes=sum(op.min_workers for op in ops if not op.remote),
+        )
+        if not self._enabled:  # it will not shrink, so what it holds is spoken for
+            return replace(held, least_bytes=held.memory_bytes, least_processes=held.processes)
+        if idle:
+            return held
+        if self._demand is None or run.duration_s > self._demand[0] + _DEMAND_EVERY_S:
+            self._demand = run.duration_s, self._wanted()
+        wanted = self._demand[1]
+        return replace(
+            held,
+            cores=wanted.cores,
+            memory_bytes=max(held.memory_bytes, wanted.memory_bytes),
+            processes=max(held.processes, wanted.processes),
+        )
 
     def finish(self) -> list[Line]:
         if not self._enabled:
@@ -62,14 +115,45 @@ class Tuner:
         return [Line(INFO, "AutoTune finished"), *(log.final_lines(self.ops) if self.ops else [])]
 
     def explain(self) -> str:
-        return "\n".join(log.summary(self.ops))
+        costs = self._costs()
+        if costs is None:
+            return explain.NO_EVIDENCE
+        return explain.explain(costs, self._budget, self._model.lessons.bounds, self._enabled)
 
+    def _costs(self) -> Costs | None:
+        costs = model.latest_costs(self._model, self._budget)
+        return costs if costs and costs.rate else None
 
-def _applied(window: Window, actions: list[Action]) -> Window:
-    ops = {op.name: op for op in window.ops}
-    for action in actions:
-        op = ops[action.op]
-        ops[op.name] = (
-            replace(op, workers=action.new) if action.setting == WORKERS else replace(op, depth=action.new)
+    def _wanted(self) -> Demand:
+        costs, bounds = self._costs(), self._model.lessons.bounds
+        if costs is None:
+            return Demand()
+        plan = sizing.plan(costs, replace(self._budget, memory_bytes=2**62, processes=2**31), bounds)
+        unhindered = sizing.limit(costs, replace(self._budget, cores=math.inf), bounds)
+        return Demand(
+            cores=unhindered.rate * costs.step_cpu_s * sizing.HEADROOM,
+            memory_bytes=int(sizing.memory(costs, plan.settings) * 1.1),
+            processes=sizing.processes(costs, plan.settings),
         )
-    return replace(window, ops=tuple(ops.values()))
+
+    def _lines(self, epoch: Window, actions: list[Action]) -> list[Line]:
+        run = self._model.evidence.run
+        if run is None or not (actions or (epoch.epoch_end and epoch.steps)):
+            return []
+        lines = log.epoch_lines(epoch, run) if epoch.epoch_end else []
+        costs, starved = self._costs(), self.bottleneck == "data"
+        grows = any(action.new > action.old for action in actions)
+        # A shortage is news when it is first seen or acted on; after that the pipeline is steady.
+        level = WARNING if grows or (starved and not self._warned) else INFO
+        if starved:
+            self._warned = True
+            judged = costs.window if costs and self._policy == "model" and not epoch.epoch_end else epoch
+            lines += log.data_bound_lines(judged, level)
+        if self._policy == "classic":
+            lines += [Line(INFO, note) for note in self._classic.notes]
+        elif not actions and costs:
+            reason = explain.verdict(costs, self._budget, self._model.lessons.bounds, tuning=True)
+            lines.append(Line(level, f"No change. {reason}"))
+        return lines + [
+            log.change_line(action, WARNING if self._model.squeezed else level) for action in actions
+        ]

@@ -1,0 +1,86 @@
+"""Which windows say something about the steady state: not warm-up, a resize, an epoch's start or a pause."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from mdpipe._metrics.window import Window, merge
+from mdpipe._tune import gauges
+from mdpipe._tune.actions import DEPTH, WORKERS, Settings
+
+_MAX_SAMPLES = 256
+_KEPT_S = 6.0
+_KEPT_STEPS = 48
+_LONG_EPOCH_SAMPLES = 4
+_PAUSE_FACTOR = 4.0
+_PAUSE_S = 0.15
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """Recent samples under one configuration. A sample is a run of windows that ends with a step."""
+
+    samples: tuple[Window, ...] = ()
+    settings: Settings | None = None
+    run: Window | None = None  # every window so far, as one
+    partial: Window | None = None
+    unsettled: bool = True  # the next sample is a transient
+    epoch_samples: int = 0
+
+    def add(self, window: Window, whole_epoch: bool = False) -> Evidence:
+        """With one more window. Old samples age out, later where the `whole_epoch` is to be judged."""
+        settings = settings_of(window)
+        now = self if settings == self.settings else self.restarted(settings)
+        now = replace(now, run=merge([self.run, window]) if self.run else window)
+        if any(op.starting for op in window.ops):
+            return replace(now, partial=None, unsettled=True)
+        sample = merge([now.partial, window]) if now.partial else window
+        if not sample.steps:
+            between_epochs = not now.epoch_samples and gauges.wait_share(window) < 0.5
+            now = replace(now, partial=None if between_epochs else sample)
+        else:
+            samples = now.samples if now.unsettled else (*now.samples[1 - _MAX_SAMPLES :], sample)
+            samples = samples if whole_epoch else _recent(samples)
+            count = now.epoch_samples + 1
+            now = replace(now, samples=samples, partial=None, unsettled=False, epoch_samples=count)
+        if window.epoch_end:
+            # Short epochs are mostly boundary, so there the boundary is the steady state.
+            unsettled = now.unsettled or now.epoch_samples >= _LONG_EPOCH_SAMPLES
+            now = replace(now, partial=None, unsettled=unsettled, epoch_samples=0)
+        return now
+
+    def restarted(self, settings: Settings) -> Evidence:
+        return replace(self, samples=(), settings=settings, partial=None, unsettled=True)
+
+    def steady(self) -> list[Window]:
+        """The samples, without those in which the trainer went away to validate, save or compile."""
+        usual_s, left = 0.0, sum(sample.steps for sample in self.samples) / 2
+        for sample in sorted(self.samples, key=lambda sample: _trainer_s(sample) / sample.steps):
+            usual_s, left = _trainer_s(sample) / sample.steps, left - sample.steps
+            if left <= 0:
+                break
+        return [
+            sample
+            for sample in self.samples
+            if _trainer_s(sample) <= usual_s * (sample.steps + _PAUSE_FACTOR) + _PAUSE_S
+        ]
+
+
+def settings_of(window: Window) -> Settings:
+    settings: Settings = {}
+    for op in window.ops:
+        settings[op.name, WORKERS], settings[op.name, DEPTH] = op.workers, op.depth
+    return settings
+
+
+def _trainer_s(sample: Window) -> float:
+    return sample.duration_s - sample.trainer_wait_s
+
+
+def _recent(samples: tuple[Window, ...]) -> tuple[Window, ...]:
+    seconds, steps = 0.0, 0
+    for count, sample in enumerate(reversed(samples), 1):
+        seconds, steps = seconds + sample.duration_s, steps + sample.steps
+        if seconds >= _KEPT_S and steps >= _KEPT_STEPS:
+            return samples[-count:]
+    return samples

@@ -1,0 +1,93 @@
+"""The table and verdict of `explain()`."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from mdpipe._metrics.window import Budget
+from mdpipe._tune import gauges, sizing
+from mdpipe._tune.actions import WORKERS, Key
+from mdpipe._tune.costs import Costs, OpCost
+from mdpipe._tune.evidence import settings_of
+from mdpipe._tune.sizing import Bound, Plan
+
+NO_EVIDENCE = "Nothing has been measured yet: take a few batches first."
+_HEADINGS = ("op", "workers", "depth", "ms/row", "cpu ms/row", "busy", "nature")
+
+
+def explain(costs: Costs, budget: Budget, bounds: Mapping[Key, Bound], tuning: bool) -> str:
+    doubled = sizing.plan(costs, replace(budget, cores=2 * budget.cores), bounds).limit.rate
+    return "\n".join(
+        [
+            *_table(costs),
+            f"The trainer took {costs.rate:,.1f} steps a second and waited {costs.waited:.0%} of its time. "
+            f"The job used {costs.cores_used:.1f} of {budget.cores:.3g} cores.",
+            verdict(costs, budget, bounds, tuning),
+            f"With twice the cores ({2 * budget.cores:.3g}), tuned: about {doubled:,.1f} steps a second.",
+        ]
+    )
+
+
+def verdict(costs: Costs, budget: Budget, bounds: Mapping[Key, Bound], tuning: bool) -> str:
+    """What limits the pipeline and, where tuning cannot help, what the user could change."""
+    if costs.waited < gauges.DATA_BOUND_WAIT:
+        return "The network is the bottleneck: the pipeline keeps up with the trainer."
+    plan = sizing.plan(costs, budget, bounds)
+    now = settings_of(costs.window)
+    slowest = max(costs.ops, key=lambda cost: cost.step_s * cost.activity / cost.op.workers)
+    key: Key = (slowest.op.name, WORKERS)
+    if plan.settings[key] > now[key] and sizing.capacity(costs, now) < 0.9 * plan.limit.rate:
+        remedy = "" if tuning else " Set num_parallel_workers, or call ds.config.set_enable_autotune(True)."
+        return (
+            f"Data is the bottleneck: {slowest.op.name} has too few workers. "
+            f"With {plan.settings[key]}, expect about {plan.limit.rate:,.1f} steps a second.{remedy}"
+        )
+    return f"Data is the bottleneck: {_obstacle(costs, budget, plan)}"
+
+
+def _obstacle(costs: Costs, budget: Budget, plan: Plan) -> str:
+    name, cause = plan.limit.op, plan.limit.cause
+    heaviest = max(costs.ops, key=lambda cost: 0.0 if cost.op.remote else cost.step_cpu_s)
+    starved = [cost.op.name for cost in costs.ops if cost.starved and cost.load > 0.5]
+    if starved and cause in ("trainer", "cores", "no gain") and costs.cores_used < 0.8 * budget.cores:
+        return f"{starved[0]} waits for cores that other programs use. Run them elsewhere."
+    if cause == "cores":
+        return (
+            f"no cores are left, and {heaviest.op.name} takes "
+            f"{gauges.ratio(heaviest.step_cpu_s, costs.step_cpu_s):.0%} of the CPU time. "
+            "Make that op cheaper, do its work ahead of time, or give the job more cores."
+        )
+    return {
+        "trainer": "the pools keep up on average, but unevenly. A larger prefetch_size absorbs that.",
+        "remote cores": "no remote cores are left. Add nodes to the cluster.",
+        "memory": f"more workers would pass the memory budget of {gauges.show_bytes(budget.memory_bytes)}. "
+        "Raise it with ds.config.set_memory_budget, or make rows smaller.",
+        "processes": f"the limit of {budget.processes} workers is reached. "
+        "Let each call fetch several rows at once, or raise the limits on processes and open files.",
+        "sequential": f"{name} runs in one process by nature, so tuning cannot speed it up. Move its work "
+        "into a map that follows it or, for a generator, give the source __getitem__ and __len__.",
+        "capped": f"{name} is at the most workers that you allowed it. Raise that cap if its service can take more.",
+        "no gain": f"more workers did not speed up {name}. "
+        "Look for what they share: a disk, a lock or a rate-limited service.",
+    }[cause]
+
+
+def _table(costs: Costs) -> list[str]:
+    rows = [_HEADINGS, *map(_row, costs.ops)]
+    widths = [max(map(len, column)) for column in zip(*rows)]
+    return [
+        "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:-1], widths[1:-1]), row[-1]])
+        for row in rows
+    ]
+
+
+def _row(cost: OpCost) -> tuple[str, ...]:
+    op = cost.op
+    nature = ["waits" if cost.waits else "computes"] if cost.step_s else ["not measured"]
+    if cost.starved and cost.load > 0.5:
+        nature.append("starved of a core")
+    if op.sequential or op.workers == op.max_workers:
+        nature.append("cannot grow")
+    times = (f"{1000 * seconds:.3f}" for seconds in (cost.cpu_s + cost.wait_s, cost.cpu_s))
+    return op.name, str(op.workers), str(op.depth), *times, f"{cost.load:.0%}", ", ".join(nature)

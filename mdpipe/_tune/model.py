@@ -1,0 +1,169 @@
+"""The model policy: size all pools from measured costs, check the move, and undo it if it did not pay."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+from mdpipe._metrics.window import Budget, Window, merge
+from mdpipe._tune import gauges, moves, sizing, trials
+from mdpipe._tune.actions import Action, Settings
+from mdpipe._tune.costs import Costs, measure
+from mdpipe._tune.evidence import Evidence, settings_of
+from mdpipe._tune.trials import Lessons, Trial
+
+_JUDGE_EVERY_S = 0.5
+_GROSS_SUPPLY = 0.7  # a shortfall that needs little evidence
+_GROSS_GAIN = 0.3
+
+
+@dataclass(frozen=True)
+class State:
+    between_epochs: bool = False  # the "epoch" cadence
+    evidence: Evidence = field(default_factory=Evidence)
+    lessons: Lessons = field(default_factory=Lessons)
+    trial: Trial | None = None  # the move that awaits its check
+    costs: Costs | None = None  # as last judged
+    judged_s: float = 0.0
+    doubted: bool = False  # a move was put off once, because costs were changing
+    squeezed: bool = False  # the last move was forced by the budget
+
+
+def decide(state: State, window: Window, budget: Budget) -> tuple[State, list[Action]]:
+    state = watch(state, window)
+    if state.between_epochs and not window.epoch_end:
+        return state, []
+    state, actions = fit(state, budget)
+    return (state, actions) if actions else _judge(state, window, budget)
+
+
+def watch(state: State, window: Window) -> State:
+    """Take a window in without acting on it."""
+    if settings_of(window) != state.evidence.settings:  # resized by hand: there is no move of ours to check
+        state = replace(state, trial=None, doubted=False)
+    return replace(state, evidence=state.evidence.add(window, state.between_epochs))
+
+
+def fit(state: State, budget: Budget) -> tuple[State, list[Action]]:
+    """Get back inside the memory and process budgets, on whatever evidence there is."""
+    run = state.evidence.run
+    if run is None or state.evidence.settings != settings_of(run):
+        return state, []
+    full = sum(gauges.op_bytes(op, op.workers, op.depth) for op in run.ops)
+    if gauges.local_workers(run) > budget.processes:
+        reason = f"the budget allows {budget.processes} workers in all"
+    elif max(full, gauges.held_bytes(run)) > budget.memory_bytes:
+        reason = (
+            f"the pipeline could take {gauges.show_bytes(max(full, gauges.held_bytes(run)))}, "
+            f"and the memory budget is {gauges.show_bytes(budget.memory_bytes)}"
+        )
+    else:
+        return state, []
+    # An idle pipeline is granted no cores; it is sized for those that it used.
+    budget = replace(budget, cores=budget.cores or float("inf"))
+    costs = latest_costs(state, budget)
+    assert costs is not None
+    actions = moves.squeeze(costs, sizing.plan(costs, budget, state.lessons.bounds), reason)
+    return moved(state, actions, squeezed=True), actions
+
+
+def latest_costs(state: State, budget: Budget) -> Costs | None:
+    """The best estimate so far, under the present settings."""
+    run, samples = state.evidence.run, state.evidence.steady()
+    if run is None:
+        return None
+    if not _enough(samples) and state.costs:
+        samples = [state.costs.window]
+    window = merge(samples) if samples else run
+    ops = tuple(
+        replace(op, workers=now.workers, depth=now.depth, worker_bytes=now.worker_bytes)
+        for op, now in zip(window.ops, run.ops)
+    )
+    costs = measure(window, run, budget)
+    current = tuple(replace(cost, op=op) for cost, op in zip(costs.ops, ops))
+    return replace(costs, window=replace(window, ops=ops), ops=current)
+
+
+def _judge(state: State, window: Window, budget: Budget) -> tuple[State, list[Action]]:
+    now_s, run = window.start_s + window.duration_s, state.evidence.run
+    if budget.cores <= 0 or run is None or (not window.epoch_end and now_s < state.judged_s + _JUDGE_EVERY_S):
+        return state, []
+    samples = state.evidence.steady()
+    # An epoch's end is the last chance for a while, so less evidence will do.
+    strictness = 0.5 if window.epoch_end else 1.0
+    if not _enough(samples, strictness):
+        return state, []
+    solid = _solid(samples, strictness)
+    costs = measure(merge(samples), run, budget)
+    state = replace(state, costs=costs, judged_s=now_s)
+
+    if trial := state.trial:
+        if not solid and not (
+            trial.gain > _GROSS_GAIN and costs.rate > trial.before.rate * (1 + _GROSS_GAIN)
+        ):
+            return state, []
+        lessons, actions, next_trial = trials.check(trial, costs, state.lessons)
+        state = replace(state, lessons=lessons, trial=None)
+        if actions and sizing.fits(costs, budget, {**settings_of(window), **_targets(actions)}):
+            return moved(state, actions, next_trial), actions
+    if solid:
+        state = replace(state, lessons=state.lessons.current(costs))
+
+    actions, trial = _propose(costs, budget, state.lessons, solid)
+    if not actions:
+        return replace(state, doubted=False), []
+    late = samples[-max(1, len(samples) // 3) :]
+    if not state.doubted and len(samples) > 1:
+        early_costs, late_costs = (
+            measure(merge(part), run, budget) for part in (samples[: -len(late)], late)
+        )
+        if trials.drifted(early_costs, late_costs):
+            if not state.between_epochs:
+                evidence = replace(state.evidence, samples=tuple(late))
+                return replace(state, evidence=evidence, doubted=True, judged_s=0.0), []
+            if _enough(late):
+                actions, trial = _propose(late_costs, budget, state.lessons, solid)
+    return moved(state, actions, trial, squeezed=trial is None), actions
+
+
+def _propose(
+    costs: Costs, budget: Budget, lessons: Lessons, solid: bool
+) -> tuple[list[Action], Trial | None]:
+    plan = sizing.plan(costs, budget, lessons.bounds)
+    if budget.strict_cores and costs.cores_used > 1.03 * budget.cores:
+        reason = f"the job uses {costs.cores_used:.1f} cores, and the budget is {budget.cores:.3g}"
+        if actions := moves.squeeze(costs, plan, reason):
+            return actions, None
+    gain = min(plan.limit.rate, sizing.capacity(costs, plan.settings)) / costs.rate - 1
+    gross = moves.supply(plan, settings_of(costs.window)) < _GROSS_SUPPLY
+    if (solid or gross) and (actions := moves.resize(costs, budget, plan)):
+        return actions, Trial("resize", tuple(actions), costs, gain)
+    if solid and (actions := moves.probe(costs, budget, plan, lessons.bounds)):
+        return actions, Trial("probe", tuple(actions), costs)
+    if solid and (actions := moves.give_back(costs, plan)):
+        return actions, Trial("give back", tuple(actions), costs)
+    return [], None
+
+
+def moved(state: State, actions: list[Action], trial: Trial | None = None, squeezed: bool = False) -> State:
+    """Start on fresh evidence, under the settings that `actions` make."""
+    if not actions:
+        return state
+    evidence = state.evidence.restarted({**(state.evidence.settings or {}), **_targets(actions)})
+    return replace(state, evidence=evidence, trial=trial, squeezed=squeezed, doubted=False, judged_s=0.0)
+
+
+def _targets(actions: Sequence[Action]) -> Settings:
+    return {(action.op, action.setting): action.new for action in actions}
+
+
+def _enough(samples: Sequence[Window], strictness: float = 1.0) -> bool:
+    """Enough to see a gross shortfall."""
+    seconds, steps = sum(each.duration_s for each in samples), sum(each.steps for each in samples)
+    return (seconds >= 0.38 * strictness and steps >= 4 * strictness) or (seconds >= 3 and steps >= 2)
+
+
+def _solid(samples: Sequence[Window], strictness: float) -> bool:
+    """Enough to see a difference of a few per cent."""
+    seconds, steps = sum(each.duration_s for each in samples), sum(each.steps for each in samples)
+    return (seconds >= 1.5 * strictness and steps >= 24 * strictness) or (seconds >= 30 and steps >= 8)

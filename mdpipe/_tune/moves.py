@@ -1,0 +1,124 @@
+"""The moves that the model policy can propose. Each is a list of actions, empty where it does not apply."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping
+
+from mdpipe._metrics.window import Budget
+from mdpipe._tune import gauges, sizing
+from mdpipe._tune.actions import DEPTH, WORKERS, Action, Key, Settings
+from mdpipe._tune.costs import Costs, OpCost
+from mdpipe._tune.evidence import settings_of
+from mdpipe._tune.sizing import Bound, Plan
+
+NOTICED_WAIT = 0.015
+_KEPT_SURPLUS = 1.18  # on top of the headroom, so that noise does not cut a pool
+_BUSY_POOL = 0.85
+_FULL_MACHINE = 0.93
+_NEAR_LIMIT = 0.95
+_DEPTH_FACTOR = 3
+
+
+def supply(plan: Plan, settings: Settings) -> float:
+    """The share of its need that the worst-served pool gets."""
+    return min(min(1.0, settings[name, WORKERS] / need) if need else 1.0 for name, need in plan.needs.items())
+
+
+def resize(costs: Costs, budget: Budget, plan: Plan) -> list[Action]:
+    """Size every pool for the rate that can be reached."""
+    now = settings_of(costs.window)
+    if costs.waited < NOTICED_WAIT or supply(plan, now) > 0.95 * supply(plan, plan.settings):
+        return []
+    calm = {key: max(now[key], value) if key[1] == DEPTH else value for key, value in plan.settings.items()}
+    if not budget.strict_cores:
+        calm.update({key: now[key] for key in now if calm[key] < now[key] and not _surplus(key, now, plan)})
+    target = calm if sizing.fits(costs, budget, calm) else plan.settings
+
+    def why(cost: OpCost, key: Key) -> str:
+        if key[1] == WORKERS:
+            return _sizing_reason(cost, plan)
+        return (
+            "one slot cannot absorb jitter" if target[key] > now[key] else "its memory buys more as workers"
+        )
+
+    return _actions(costs, target, why)
+
+
+def give_back(costs: Costs, plan: Plan) -> list[Action]:
+    """Release idle workers and, when the trainer does not wait, depth."""
+    now, fed = settings_of(costs.window), costs.waited < NOTICED_WAIT
+    target = {
+        key: value
+        for key, value in plan.settings.items()
+        if value < now[key] and (fed if key[1] == DEPTH else _surplus(key, now, plan))
+    }
+
+    def why(cost: OpCost, key: Key) -> str:
+        if key[1] == DEPTH:
+            return "the network is the bottleneck, so the slots are not needed"
+        return f"its pool works {cost.load:.0%} of the time; {_sizing_reason(cost, plan)}"
+
+    return _actions(costs, target, why)
+
+
+def probe(costs: Costs, budget: Budget, plan: Plan, bounds: Mapping[Key, Bound]) -> list[Action]:
+    """Try more than the costs call for, when the trainer waits though no limit has been reached."""
+    top = plan.limit
+    near = 1 - NOTICED_WAIT if top.cause == "trainer" else _NEAR_LIMIT
+    if costs.rate > near * top.rate or costs.cores_used > _FULL_MACHINE * budget.cores:
+        return []
+    if budget.strict_cores and top.cause == "cores":
+        return []
+    wider: Settings = {}
+    deeper: Settings = {}
+    for cost in costs.ops:
+        op = cost.op
+        if cost.load > _BUSY_POOL:
+            wanted = math.ceil(op.workers * min(2.0, top.rate / costs.rate) * 1.05)
+            if not cost.waits and not op.remote:
+                wanted = min(wanted, math.ceil(budget.cores) + 1)
+            wider[op.name, WORKERS] = max(
+                op.workers, sizing.allowed(cost, (op.name, WORKERS), wanted, bounds)
+            )
+        if cost.activity and gauges.output_utilization(op) < 0.95:
+            wanted = op.depth * _DEPTH_FACTOR
+            deeper[op.name, DEPTH] = max(op.depth, sizing.allowed(cost, (op.name, DEPTH), wanted, bounds))
+
+    def why(cost: OpCost, key: Key) -> str:
+        if key[1] == WORKERS:
+            return f"its pool works {cost.load:.0%} of the time and cores are free"
+        return "the pools keep up on average, so the waits come from jitter"
+
+    now = settings_of(costs.window)
+    for target in (wider, deeper):
+        if sizing.fits(costs, budget, {**now, **target}, 0.95) and (actions := _actions(costs, target, why)):
+            return actions
+    return []
+
+
+def squeeze(costs: Costs, plan: Plan, reason: str) -> list[Action]:
+    """Cut whatever is above the plan, to get back inside the budget."""
+    now = settings_of(costs.window)
+    return _actions(costs, {key: min(now[key], plan.settings[key]) for key in now}, lambda *_: reason)
+
+
+def _surplus(key: Key, now: Settings, plan: Plan) -> bool:
+    return now[key] > math.ceil(plan.needs[key[0]] * _KEPT_SURPLUS)
+
+
+def _sizing_reason(cost: OpCost, plan: Plan) -> str:
+    row_ms = 1000 * (cost.cpu_s + cost.wait_s)
+    return (
+        f"a row takes {row_ms:.3g} ms, mostly {'waiting' if cost.waits else 'computing'}, and "
+        f"{plan.limit.rate * cost.rows_per_step:,.0f} rows a second can be used"
+    )
+
+
+def _actions(costs: Costs, target: Settings, why: Callable[[OpCost, Key], str]) -> list[Action]:
+    now, by_name = settings_of(costs.window), {cost.op.name: cost for cost in costs.ops}
+    return [
+        Action(*key, old, target[key], why(by_name[key[0]], key))
+        for key, old in now.items()
+        if target.get(key, old) != old
+    ]

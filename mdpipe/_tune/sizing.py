@@ -1,0 +1,166 @@
+"""The settings that measured costs call for: each pool is rate x cost plus headroom, within the budget."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from mdpipe._metrics.window import Budget
+from mdpipe._tune import gauges
+from mdpipe._tune.actions import DEPTH, MAX_DEPTH, WORKERS, Key, Settings
+from mdpipe._tune.costs import Costs, OpCost
+
+BASE_DEPTH = 2
+HEADROOM = 1.15
+_ROUNDING = 0.98  # a need of 4.03 workers is 4
+_MEMORY_FILL = 0.95
+_MAX_RATE = 1e7
+
+Cause = Literal["trainer", "cores", "remote cores", "memory", "processes", "sequential", "capped", "no gain"]
+
+
+@dataclass(frozen=True)
+class Bound:
+    """What a checked move taught about one setting, and the conditions under which it did."""
+
+    low: int = 1
+    high: int | None = None
+    step_s: float | None = None  # the op's cost then; None until the next measurement
+    rate: float = 0.0
+    until_s: float = math.inf
+
+
+@dataclass(frozen=True)
+class Limit:
+    rate: float  # the most steps a second that any settings give
+    cause: Cause
+    op: str = ""
+
+
+@dataclass(frozen=True)
+class Plan:
+    settings: Settings
+    limit: Limit
+    needs: Mapping[str, float]  # workers, with headroom and before rounding
+
+
+def limit(costs: Costs, budget: Budget, bounds: Mapping[Key, Bound]) -> Limit:
+    """The tightest limit, memory and process counts aside."""
+    limits = [
+        Limit(_rate(1, costs.trainer_s), "trainer"),
+        Limit(_rate(budget.cores, costs.step_cpu_s), "cores"),
+    ]
+    if budget.remote_cores:
+        remote_s = sum(cost.step_cpu_s for cost in costs.ops if cost.op.remote)
+        limits.append(Limit(_rate(budget.remote_cores, remote_s), "remote cores"))
+    for cost in costs.ops:
+        op, learnt = cost.op, bounds.get((cost.op.name, WORKERS), Bound()).high
+        most: tuple[tuple[int | None, Cause], ...] = (
+            (1 if op.sequential else None, "sequential"),
+            (op.max_workers, "capped"),
+            (learnt, "no gain"),
+        )
+        if cost.warm:
+            limits += [Limit(_rate(n, cost.step_s * cost.activity), why, op.name) for n, why in most if n]
+    return min(limits, key=lambda each: each.rate)
+
+
+def plan(costs: Costs, budget: Budget, bounds: Mapping[Key, Bound]) -> Plan:
+    top = limit(costs, budget, bounds)
+    best = _plan_for(costs, budget, bounds, top)
+    if fits(costs, budget, best.settings, _MEMORY_FILL):
+        return best
+    # Depth is given up before speed, and learnt floors before the budget.
+    ceilings = {key: Bound(high=bound.high) for key, bound in bounds.items()}
+    for depth in (BASE_DEPTH, 1):
+        ceilings.update({(cost.op.name, DEPTH): Bound(high=depth) for cost in costs.ops})
+        best = _plan_for(costs, budget, ceilings, top)
+        if fits(costs, budget, best.settings, _MEMORY_FILL):
+            return best
+    low, high = 0.0, 1.0
+    for _ in range(14):
+        part = (low + high) / 2
+        tried = _plan_for(costs, budget, ceilings, top, part)
+        low, high = (part, high) if fits(costs, budget, tried.settings, _MEMORY_FILL) else (low, part)
+    over = _plan_for(costs, budget, ceilings, top, high).settings
+    cause: Cause = "processes" if processes(costs, over) > budget.processes else "memory"
+    best = _plan_for(costs, budget, ceilings, top, low)
+    deeper = {key: BASE_DEPTH if key[1] == DEPTH else value for key, value in best.settings.items()}
+    settings = deeper if fits(costs, budget, deeper, _MEMORY_FILL) else best.settings
+    return Plan(settings, Limit(min(top.rate, capacity(costs, settings)), cause), best.needs)
+
+
+def fits(costs: Costs, budget: Budget, settings: Settings, fill: float = 1.0) -> bool:
+    within_memory = memory(costs, settings) <= budget.memory_bytes * fill
+    return within_memory and processes(costs, settings) <= budget.processes
+
+
+def memory(costs: Costs, settings: Settings) -> float:
+    return sum(c.bytes(settings[c.op.name, WORKERS], settings[c.op.name, DEPTH]) for c in costs.ops)
+
+
+def capacity(costs: Costs, settings: Settings) -> float:
+    """The steps a second of the slowest pool, given free cores."""
+    return min(_rate(settings[c.op.name, WORKERS], c.step_s * c.activity) for c in costs.ops)
+
+
+def allowed(cost: OpCost, key: Key, wanted: int, bounds: Mapping[Key, Bound]) -> int:
+    """The value nearest to `wanted` that the user, the op's nature and earlier checks allow."""
+    bound = bounds.get(key, Bound())
+    wanted = max(wanted, bound.low)
+    wanted = min(wanted, bound.high or wanted)
+    if key[1] == DEPTH:
+        return min(wanted, MAX_DEPTH)
+    return gauges.worker_range(cost.op, wanted)[1]
+
+
+def _plan_for(
+    costs: Costs, budget: Budget, bounds: Mapping[Key, Bound], top: Limit, part: float = 1.0
+) -> Plan:
+    settings: Settings = {}
+    needs = {}
+    for cost in costs.ops:
+        op = cost.op
+        needs[op.name] = need = part * _need(cost, costs, budget, top.rate)
+        workers = allowed(cost, (op.name, WORKERS), max(1, math.ceil(need * _ROUNDING)), bounds)
+        settings[op.name, WORKERS] = workers
+        settings[op.name, DEPTH] = allowed(cost, (op.name, DEPTH), BASE_DEPTH, bounds)
+    planned = Plan(settings, top, needs)
+    return _throttled(costs, planned) if budget.strict_cores and top.cause == "cores" else planned
+
+
+def _need(cost: OpCost, costs: Costs, budget: Budget, rate: float) -> float:
+    if not cost.step_s:
+        return cost.op.workers  # nothing is known of it
+    # Spare workers add speed to computing only where there are spare cores.
+    spare = gauges.ratio(budget.cores, rate * costs.step_cpu_s)
+    cpu_s = cost.cpu_s * (HEADROOM if cost.op.remote else min(HEADROOM, max(1.0, spare)))
+    # Waking late lengthens a wait. Counting all delay would answer a full machine with yet more workers.
+    wait_s = (cost.wait_s + min(cost.delay_s, cost.wait_s / 4)) * HEADROOM
+    need = rate * cost.rows_per_step * (cpu_s + wait_s)
+    return need if cost.warm and cost.activity else min(need, cost.op.workers)
+
+
+def _throttled(costs: Costs, planned: Plan) -> Plan:
+    """Round one pool down, so that it holds the whole pipeline to the cores of the budget."""
+    rate, options = planned.limit.rate, []
+    for cost in costs.ops:
+        if step_s := cost.step_s * cost.activity:
+            low, high = gauges.worker_range(cost.op, planned.settings[cost.op.name, WORKERS])
+            workers = min(high, max(low, math.floor(rate * step_s)))
+            held = workers / step_s
+            options.append((held > rate, abs(held - rate), cost.op.name, workers))
+    if not options:
+        return planned
+    *_, name, workers = min(options)
+    return replace(planned, settings={**planned.settings, (name, WORKERS): workers})
+
+
+def processes(costs: Costs, settings: Settings) -> int:
+    return sum(settings[cost.op.name, WORKERS] for cost in costs.ops if not cost.op.remote)
+
+
+def _rate(servers: float, step_s: float) -> float:
+    return min(_MAX_RATE, servers / step_s) if step_s > 0 else _MAX_RATE
