@@ -14,6 +14,7 @@ def check_dtype(name: str, value: Any) -> np.dtype[Any]:
         spelling = str(value)  # "Int32", "torch.int32"
     if isinstance(spelling, str) and len(spelling) > 3:
         spelling = spelling.rpartition(".")[2].lower().replace("string", "str")
+    dtype: np.dtype[Any] | None
     try:
         dtype = None if spelling is None else np.dtype(spelling)
     except (TypeError, ValueError):

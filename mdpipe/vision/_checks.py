@@ -7,6 +7,7 @@ import numbers
 from typing import Any, TypeVar
 
 from mdpipe._plan.checks import check_int, check_number
+from mdpipe.vision.utils import Inter
 
 MAX_SIZE = 2**24
 FLOAT32_MAX = 3.4028234663852886e38
@@ -81,3 +82,10 @@ def check_padding(value: Any) -> tuple[int, int, int, int]:
 def check_colour(name: str, value: Any) -> tuple[int, ...]:
     parts = check_items(name, value, 3) if isinstance(value, list | tuple) else (value,) * 3
     return tuple(check_int(name, part, 0, 255) for part in parts)
+
+
+def check_warp_filter(name: str, value: Any) -> str:
+    method = check_option(name, value, Inter).name
+    if method in ("ANTIALIAS", "PILCUBIC"):
+        raise ValueError(f"{name} must be Inter.NEAREST, BILINEAR, BICUBIC or AREA, not Inter.{method}")
+    return method

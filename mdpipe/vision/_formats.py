@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from mdpipe._ops.kernels import Transform, tone
+from mdpipe._ops.kernels import Transform, decode, tone
 from mdpipe._plan.checks import check_bool, check_number
 from mdpipe.transforms._dtypes import check_dtype
 from mdpipe.transforms.transforms import TypeCast
@@ -60,3 +60,20 @@ class ToTensor(Transform):
 
 class ToType(TypeCast):
     """The same as `transforms.TypeCast`."""
+
+
+class Decode(Transform):
+    """Turn an image file's bytes into RGB uint8 of shape (H, W, 3), or into a PIL image.
+
+    Alpha is dropped, EXIF orientation is ignored, and an image of over 2**28 pixels is refused.
+    """
+
+    def __init__(self, to_pil: bool = False) -> None:
+        self._step = decode.Decode(check_bool("to_pil", to_pil))
+
+
+class ToPIL(Transform):
+    """Turn an (H, W) or (H, W, C) array into a PIL image. Needs Pillow."""
+
+    def __init__(self) -> None:
+        self._step = decode.ToPil()

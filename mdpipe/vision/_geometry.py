@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from mdpipe._ops.kernels import Transform, resize, window
+from mdpipe._ops.kernels import Transform, decode, resize, warp, window
 from mdpipe._plan.checks import check_bool, check_int, check_number
 from mdpipe.vision import _checks as checks
 from mdpipe.vision.utils import Border, Inter
@@ -29,7 +29,8 @@ class RandomResizedCrop(Transform):
     """Crop a random part and resize it to `size`.
 
     `scale` bounds the part's share of the area, `ratio` its width over its height. If nothing fits in
-    `max_attempts` tries, the centre is taken. Straight after `Decode`, only that part of a JPEG is decoded.
+    `max_attempts` tries, the centre is taken. Straight after `Decode`, a JPEG is decoded
+    only as far down as the part.
     """
 
     def __init__(
@@ -40,13 +41,7 @@ class RandomResizedCrop(Transform):
         interpolation: Inter = Inter.BILINEAR,
         max_attempts: int = 10,
     ) -> None:
-        self._step = resize.ResizedCrop(
-            checks.check_size("size", size),
-            checks.check_option("interpolation", interpolation, Inter).name,
-            checks.check_scale(scale),
-            checks.check_ratio(ratio),
-            check_int("max_attempts", max_attempts, 1),
-        )
+        self._step = _resized_crop(size, scale, ratio, interpolation, max_attempts)
 
 
 class Crop(Transform):
@@ -121,3 +116,100 @@ class RandomVerticalFlip(Transform):
 
     def __init__(self, prob: float = 0.5) -> None:
         self._step = window.RandomFlip(False, check_number("prob", prob, 0, 1))
+
+
+class RandomCropDecodeResize(Transform):
+    """`Decode`, then `RandomResizedCrop`, decoding a JPEG only as far down as the crop.
+
+    With `reduced=True`, a crop at least twice `size` is decoded at a half, a quarter or an eighth of its
+    size. That is faster on large photographs, and changes the pixels.
+    """
+
+    def __init__(
+        self,
+        size: Size,
+        scale: Sequence[float] = (0.08, 1.0),
+        ratio: Sequence[float] = (3 / 4, 4 / 3),
+        interpolation: Inter = Inter.BILINEAR,
+        max_attempts: int = 10,
+        *,
+        reduced: bool = False,
+    ) -> None:
+        crop = _resized_crop(size, scale, ratio, interpolation, max_attempts)
+        self._step = decode.DecodeCrop(crop, check_bool("reduced", reduced))
+
+
+class RandomRotation(Transform):
+    """Turn anticlockwise by an angle from (min, max), or from (-degrees, degrees).
+
+    `center` is (x, y), the middle by default. `expand` enlarges the output to hold the whole image.
+    """
+
+    def __init__(
+        self,
+        degrees: float | Sequence[float],
+        resample: Inter = Inter.NEAREST,
+        expand: bool = False,
+        center: Sequence[float] | None = None,
+        fill_value: Fill = 0,
+    ) -> None:
+        low, high = checks.check_degrees(degrees)
+        point = None
+        if center is not None:
+            limits = -checks.MAX_SIZE, checks.MAX_SIZE
+            x, y = (check_number("center", each, *limits) for each in checks.check_items("center", center, 2))
+            point = x, y
+        self._step = warp.Rotation(
+            (-180, 180) if high - low >= 360 else (low, high),
+            checks.check_warp_filter("resample", resample),
+            check_bool("expand", expand),
+            point,
+            checks.check_colour("fill_value", fill_value),
+        )
+
+
+class RandomAffine(Transform):
+    """Shear, turn clockwise, zoom and shift by random amounts, about the middle.
+
+    `translate` is (x min, x max) or (x min, x max, y min, y max), in shares of the width and height.
+    `shear` is the same in degrees, or one number for (-shear, shear) along x. `scale` is (min, max).
+    """
+
+    def __init__(
+        self,
+        degrees: float | Sequence[float],
+        translate: Sequence[float] | None = None,
+        scale: Sequence[float] | None = None,
+        shear: float | Sequence[float] | None = None,
+        resample: Inter = Inter.NEAREST,
+        fill_value: Fill = 0,
+    ) -> None:
+        if isinstance(shear, int | float):
+            shear = (-checks.check_positive("shear", shear), shear)
+        self._step = warp.Affine(
+            checks.check_degrees(degrees),
+            _two_ranges("translate", translate, 1),
+            (1, 1) if scale is None else checks.check_scale(scale),
+            _two_ranges("shear", shear, checks.FLOAT32_MAX),
+            checks.check_warp_filter("resample", resample),
+            checks.check_colour("fill_value", fill_value),
+        )
+
+
+def _two_ranges(name: str, value: Sequence[float] | None, limit: float) -> tuple[warp.Range, warp.Range]:
+    ends = (*(() if value is None else checks.check_items(name, value, 2, 4)), 0, 0, 0, 0)
+    return checks.check_range(name, ends[:2], -limit, limit), checks.check_range(
+        name, ends[2:4], -limit, limit
+    )
+
+
+def _resized_crop(
+    size: Size, scale: Sequence[float], ratio: Sequence[float], interpolation: Inter, max_attempts: int
+) -> resize.ResizedCrop:
+    return resize.ResizedCrop(
+        checks.check_size("size", size),
+        checks.check_option("interpolation", interpolation, Inter).name,
+        checks.check_scale(scale),
+        checks.check_ratio(ratio),
+        check_int("max_attempts", max_attempts, 1),
+    )

@@ -9,7 +9,6 @@ import numpy as np
 
 from mdpipe._ops.contracts import Allocate, Values
 from mdpipe._ops.draws import Draws
-from mdpipe._ops.kernels.libraries import is_pil
 from mdpipe._ops.kernels.step import Array, Shapes, Step
 
 TILE_BYTES = 384 * 1024
@@ -117,18 +116,17 @@ class _Pass:
                         self.push(index, [column[start : start + size] for column in columns])
                     return
             u = self.uniforms[index][self.done : self.done + count]
-            if not dense and any(is_pil(column[0]) for column in columns):
-                columns = step.run_pil([column[0] for column in columns], u)
+            allocate = self.place if index == last else np.empty
+            if dense:
+                columns = step.run(list(columns), u, allocate)
             else:
-                if not dense:
-                    columns = [step.to_array(column[0])[None] for column in columns]
-                columns = step.run(list(columns), u, self.place if index == last else np.empty)
+                columns = step.run_row([column[0] for column in columns], u, allocate)
             index += 1
         result = columns[0]
-        if self.allocate and self.placed == placed and isinstance(result, np.ndarray):
-            if result is not self.unchanged and result.dtype.kind in "biufc":
-                columns = [self.place(result.shape, result.dtype)]
-                columns[0][...] = result  # type: ignore[index]
+        numeric = isinstance(result, np.ndarray) and result.dtype.kind in "biufc"
+        if self.allocate and numeric and self.placed == placed and result is not self.unchanged:
+            columns = [self.place(result.shape, result.dtype)]
+            columns[0][...] = result
         self.finished.append(columns)
         self.done += count
 

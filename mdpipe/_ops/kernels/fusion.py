@@ -2,19 +2,92 @@
 
 from __future__ import annotations
 
-from mdpipe._ops.kernels.step import Step
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from mdpipe._ops.contracts import Allocate, Values
+from mdpipe._ops.kernels.decode import Decode, DecodeCrop
+from mdpipe._ops.kernels.libraries import opencv
+from mdpipe._ops.kernels.resize import Resize, ResizedCrop
+from mdpipe._ops.kernels.step import F32, U8, Array, Step, Uniforms
 from mdpipe._ops.kernels.tone import Pointwise, Tone
 
 
 def fuse(steps: list[Step]) -> list[tuple[int, Step]]:
     """Each step comes back with its place among the originals, so fusing changes no draw."""
-    fused: list[tuple[int, Step]] = []
-    for place, step in enumerate(steps):
-        before = fused[-1][1] if fused else None
-        if isinstance(step, Pointwise) and isinstance(before, Tone) and before.accepts(step):
-            fused[-1] = (place, Tone([*before.parts, step]))
-        elif isinstance(step, Pointwise) and step.starts_tone:
-            fused.append((place, Tone([step])))
-        else:
-            fused.append((place, step))
-    return fused
+    placed = list(enumerate(steps))
+    for join in (_join_tones, _join_resizes):
+        fused: list[tuple[int, Step]] = []
+        for place, step in placed:
+            joined = join(fused[-1][1], step) if fused else None
+            if joined is not None:
+                fused[-1] = (place, joined)
+            else:
+                fused.append(
+                    (place, Tone([step]) if isinstance(step, Pointwise) and step.starts_tone else step)
+                )
+        placed = fused
+    return placed
+
+
+def _join_tones(first: Step, second: Step) -> Step | None:
+    if isinstance(first, Tone) and isinstance(second, Pointwise) and first.accepts(second):
+        return Tone([*first.parts, second])
+    return None
+
+
+def _join_resizes(first: Step, second: Step) -> Step | None:
+    if isinstance(first, Decode) and not first.to_pil and isinstance(second, ResizedCrop):
+        joined = DecodeCrop(second)
+        joined.name = first.name
+        return joined
+    if (
+        type(first) is Resize
+        and first.method == "BILINEAR"
+        and isinstance(second, Tone)
+        and second.transposes
+    ):
+        return Enlarge(first, second)
+    return None
+
+
+class Enlarge(Step):
+    """A bilinear Resize, then a Tone that gives planes.
+
+    Both are linear, so they can change places: the tone runs on the small image, and each plane is
+    enlarged straight into the output. That skips the rounding to bytes between them.
+    """
+
+    def __init__(self, resize: Resize, tone: Tone) -> None:
+        self.resize, self.tone = resize, tone
+        self.name, self.shapes = resize.name, resize.shapes
+
+    def prepare(self) -> None:
+        opencv()
+
+    def _pays(self, x: Array) -> bool:
+        if x.ndim != 4 or x.dtype != U8 or not x.size:
+            return False
+        height, width = self.resize.target(x.shape[1], x.shape[2])
+        return (
+            height >= 2 * x.shape[1] and width >= 2 * x.shape[2] and self.tone.lines(x.shape[3]) is not None
+        )
+
+    def row_bytes(self, x: Array) -> int:
+        return 4 * super().row_bytes(x) if self._pays(x) else self.resize.row_bytes(x)
+
+    def run_pil(self, values: list[Any], u: Uniforms) -> Sequence[Values]:
+        return self.tone.run_row([column[0] for column in self.resize.run_pil(values, u)], u, np.empty)
+
+    def apply(self, x: Array, u: Uniforms, allocate: Allocate) -> Array:
+        if not self._pays(x):
+            return self.tone.apply(self.resize.apply(x, u, np.empty), u, allocate)
+        height, width = self.resize.target(x.shape[1], x.shape[2])
+        out = allocate((len(x), x.shape[3], height, width), F32)
+        small = self.tone.apply(x, u, np.empty).reshape(-1, *x.shape[1:3])
+        resize, size = opencv().resize, (width, height)
+        for plane, target in zip(small, out.reshape(-1, height, width)):
+            resize(plane, size, target)
+        return out

@@ -71,10 +71,7 @@ class Branches(Step):
         for chain in self.chains:
             chain.prepare()
 
-    def to_array(self, value: Any) -> Array:
-        return np.frombuffer(value, np.uint8) if isinstance(value, bytes) else np.asarray(value)
-
-    def run_pil(self, values: list[Any], u: Uniforms) -> Sequence[Values]:
+    def run_row(self, values: list[Any], u: Uniforms, allocate: Allocate) -> Sequence[Values]:
         return self._route([[value] for value in values], u)
 
     def run(self, columns: list[Array], u: Uniforms, allocate: Allocate) -> Sequence[Values]:

@@ -8,6 +8,9 @@ import os
 import sys
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
 
 @functools.cache
 def opencv() -> Any:
@@ -34,3 +37,22 @@ def pillow() -> Any:
 def is_pil(value: Any) -> bool:
     module = sys.modules.get("PIL.Image")
     return module is not None and isinstance(value, module.Image)
+
+
+def decode_with_opencv(data: bytes | memoryview, kind: str) -> NDArray[np.uint8]:
+    """RGB pixels. A failure is an exception, and not also a line on stderr."""
+    cv2 = opencv()
+    log = getattr(cv2.utils, "logging", cv2)  # it moved between versions
+    level = log.getLogLevel()
+    log.setLogLevel(0)
+    try:
+        image = cv2.imdecode(np.frombuffer(data, np.uint8), cv2.IMREAD_COLOR | cv2.IMREAD_IGNORE_ORIENTATION)
+    except cv2.error:
+        image = None
+    finally:
+        if level:  # another thread may have been in here, and must not be left silent
+            log.setLogLevel(level)
+    if image is None:
+        raise ValueError(f"the {kind} data is truncated, damaged, or of a kind that OpenCV cannot read")
+    pixels: NDArray[np.uint8] = cv2.cvtColor(image, cv2.COLOR_BGR2RGB, image)
+    return pixels

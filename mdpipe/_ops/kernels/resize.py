@@ -37,7 +37,7 @@ def resize_into(image: Array, out: Array, method: str) -> None:
         for channel in range(channels):
             plane = image[..., channel]
             source = pillow().fromarray(np.ascontiguousarray(plane, U8 if plane.dtype == U8 else np.float32))
-            _store(np.asarray(source.resize((width, height), PILLOW_FILTERS[method])), out[..., channel])
+            store(np.asarray(source.resize((width, height), PILLOW_FILTERS[method])), out[..., channel])
     elif channels > 4:
         for start in range(0, channels, 4):
             part = np.empty_like(out[..., start : start + 4], order="C")
@@ -54,10 +54,10 @@ def resize_into(image: Array, out: Array, method: str) -> None:
     else:
         wide = np.empty(out.shape)
         resize_into(image.astype(np.float64), wide, method)
-        _store(wide, out)
+        store(wide, out)
 
 
-def _store(values: Array, out: Array) -> None:
+def store(values: Array, out: Array) -> None:
     if values.dtype.kind == "f" and out.dtype.kind != "f":
         limits = (0, 1) if out.dtype.kind == "b" else (np.iinfo(out.dtype).min, np.iinfo(out.dtype).max)
         values = np.rint(values).clip(*limits)
@@ -99,8 +99,7 @@ class Resize(ImageStep):
 
     def run_pil(self, values: list[Any], u: Uniforms) -> Sequence[Values]:
         """Pillow's filters antialias, and scripts that pass PIL images count on it."""
-        if len(values) > 1 and not self.paired:
-            return super().run_pil(values, u)
+        self.check_columns(len(values))
         results: list[Values] = []
         for value in values:
             if not is_pil(value):

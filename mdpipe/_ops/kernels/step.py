@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mdpipe._ops.contracts import Allocate, Values
-from mdpipe._ops.kernels.libraries import opencv, pillow
+from mdpipe._ops.kernels.libraries import is_pil, opencv, pillow
 
 Array = NDArray[Any]
 Uniforms = NDArray[np.float64]
@@ -50,15 +50,21 @@ class Step:
     def run(self, columns: list[Array], u: Uniforms, allocate: Allocate) -> Sequence[Values]:
         if len(columns) == 1:
             return [self.apply(columns[0], u, allocate)]
-        if not self.paired:
-            raise ValueError(f"{self.name} takes one column, not {len(columns)}")
+        self.check_columns(len(columns))
         return [self.apply(column, u, np.empty) for column in columns]
+
+    def check_columns(self, count: int) -> None:
+        if count > 1 and not self.paired:
+            raise ValueError(f"{self.name} takes one column, not {count}")
 
     def apply(self, x: Array, u: Uniforms, allocate: Allocate) -> Values:
         raise NotImplementedError
 
-    def to_array(self, value: Any) -> Array:
-        return np.asarray(value)
+    def run_row(self, values: list[Any], u: Uniforms, allocate: Allocate) -> Sequence[Values]:
+        """One row that came in a list, and so may be any object."""
+        if any(map(is_pil, values)):
+            return self.run_pil(values, u)
+        return self.run([np.asarray(value)[None] for value in values], u, allocate)
 
     def run_pil(self, values: list[Any], u: Uniforms) -> Sequence[Values]:
         """One row, in which at least one column is a PIL image."""
@@ -66,7 +72,7 @@ class Step:
         if not self.keeps_pil:
             return results
         return [
-            result if isinstance(value, np.ndarray) else [like_pil(result[0], value)]
+            [like_pil(result[0], value)] if is_pil(value) else result
             for value, result in zip(values, results)
         ]
 

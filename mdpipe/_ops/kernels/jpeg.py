@@ -1,0 +1,106 @@
+"""JPEG files, through libjpeg-turbo: whole, down to a given line, or at a reduced size."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import re
+from typing import Any
+
+import numpy as np
+
+from mdpipe._ops.kernels.headers import check_pixels
+from mdpipe._ops.kernels.libraries import decode_with_opencv
+from mdpipe._ops.kernels.step import U8, Array
+
+SIGNATURE = b"\xff\xd8\xff"
+
+_MARKER = re.compile(rb"\xff[^\x00\x01\xd0-\xd8\xff]")  # of a segment, or the end of the image
+_END = b"\xff\xd9"
+_FRAMES = frozenset(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
+_SEQUENTIAL_FRAMES = (0xC0, 0xC1)
+_SCAN, _RESTARTS = 0xDA, 0xDD
+
+# libjpeg's warnings. Only the first of a decode is reported.
+_UNREAD_DATA = "extraneous bytes before marker 0xd9"
+_HARMLESS = re.compile("extraneous bytes|JFIF|Invalid SOS parameters|Adobe color transform|ICC")
+_DAMAGE = re.compile("[Pp]remature end|Corrupt JPEG")
+
+
+@functools.cache
+def library() -> Any:
+    return importlib.import_module("simplejpeg")
+
+
+class Jpeg:
+    """A file whose header has been read and found to be within the limit."""
+
+    def __init__(self, data: memoryview) -> None:
+        self.data = data
+        frame, restarts, at = 0, False, 2
+        try:
+            while True:
+                found = _MARKER.search(data, at)
+                at = found.end() if found else len(data)
+                marker, length = data[at - 1], data[at] << 8 | data[at + 1]
+                if marker == _SCAN:
+                    break
+                if marker in _FRAMES and not frame:
+                    frame = at
+                    self.height = data[at + 3] << 8 | data[at + 4]
+                    self.width = data[at + 5] << 8 | data[at + 6]
+                    check_pixels("JPEG", self.height, self.width)
+                restarts = restarts or (marker == _RESTARTS and any(data[at + 2 : at + 4]))
+                at += length
+            if not frame:
+                raise ValueError("the JPEG data is damaged: it has no frame header")
+            self._one_scan = data[frame - 1] in _SEQUENTIAL_FRAMES and data[at + 2] == data[frame + 7]
+        except IndexError:
+            raise ValueError("the JPEG data is truncated: it ends within its header") from None
+        self._height_at, self._scan_at, self._restarts = frame + 3, at, restarts
+
+    def decode(self, shrink: int = 1) -> Array:
+        """RGB pixels. With `shrink` at 2, 4 or 8 the sides may be up to that many times shorter."""
+        size = {"min_height": -(-self.height // shrink), "min_width": -(-self.width // shrink)}
+        decode = functools.partial(library().decode_jpeg, **(size if shrink > 1 else {}))
+        try:
+            return np.asarray(decode(self.data))
+        except ValueError as error:
+            problem = str(error)
+        if bytes(self.data).rfind(_END) < self._scan_at:
+            if self._one_scan:  # it may lack nothing but its last marker
+                try:
+                    return np.asarray(decode(bytes(self.data) + _END))
+                except ValueError:
+                    pass
+            raise ValueError("the JPEG data is truncated")
+        if _HARMLESS.search(problem):
+            try:
+                return np.asarray(decode(self.data, strict=False))
+            except ValueError as error:
+                problem = str(error)
+        if "subsampling" in problem:  # legal, but TurboJPEG has no name for it
+            return decode_with_opencv(self.data, "JPEG")
+        state = "damaged" if _DAMAGE.search(problem) else "not readable"
+        raise ValueError(f"the JPEG data is {state}: {problem}")
+
+    def decode_top(self, lines: int) -> Array:
+        """At least the first `lines` lines, exactly as `decode` gives them.
+
+        The decoder is shown a header with a smaller height. It stops there, skips to the end of the
+        file, and warns of the bytes it skipped; if that is its first warning, all before it was sound.
+        """
+        kept = (lines + 2 + 15) // 16 * 16  # chroma is interpolated from the line below
+        if kept >= self.height or not self._one_scan or self._restarts:
+            return self.decode()
+        shorter = bytearray(self.data)
+        shorter[self._height_at : self._height_at + 2] = kept.to_bytes(2, "big")
+        pixels = np.empty((kept, self.width, 3), U8)
+        if shorter[self._height_at + 4] not in (1, 3):  # CMYK is converted only after a clean decode
+            return self.decode()
+        try:
+            library().decode_jpeg(shorter, buffer=pixels)
+        except ValueError as error:
+            if _UNREAD_DATA not in str(error):
+                return self.decode()
+        return pixels
