@@ -14,11 +14,10 @@ def check_dtype(name: str, value: Any) -> np.dtype[Any]:
         spelling = str(value)  # "Int32", "torch.int32"
     if isinstance(spelling, str) and len(spelling) > 3:
         spelling = spelling.rpartition(".")[2].lower().replace("string", "str")
-    dtype: np.dtype[Any] | None
     try:
-        dtype = None if spelling is None else np.dtype(spelling)
+        dtype: np.dtype[Any] = np.dtype(object if spelling is None else spelling)
     except (TypeError, ValueError):
-        dtype = None
-    if dtype is None or dtype.kind not in "biufcSU":
+        dtype = np.dtype(object)
+    if dtype.kind not in "biufcSU":
         raise TypeError(f"{name} must be a NumPy or MindSpore dtype, or the name of one, not {value!r}")
     return dtype

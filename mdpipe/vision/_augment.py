@@ -68,8 +68,8 @@ class GaussianBlur(Transform):
             check_number("sigma", value, 0, checks.MAX_SIZE)
             for value in checks.check_items("sigma", given, 2)
         )
-        across = across or 0.15 * kernel[0] + 0.35
-        self._step = colour.Blur(kernel, (across, down or across))
+        widths = kernel if given is sigma else (kernel[0], kernel[0])  # one sigma serves both axes
+        self._step = colour.Blur(kernel, (across or 0.15 * widths[0] + 0.35, down or 0.15 * widths[1] + 0.35))
 
 
 class RandAugment(Transform):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,7 +12,16 @@ from mdpipe._ops.contracts import Allocate, Values
 from mdpipe._ops.draws import Draws
 from mdpipe._ops.kernels.step import Array, Shapes, Step
 
-TILE_BYTES = 384 * 1024
+TILE_BYTES = 768 * 1024
+
+
+@functools.cache
+def _keep_heap_warm() -> None:
+    """Free one large block, never touched. glibc then stops returning smaller ones to the kernel.
+
+    Otherwise each tile's intermediates are fresh pages, whose faults cost more than the work on them.
+    """
+    np.empty(8 * 2**20, np.uint8)
 
 
 class Chain:
@@ -31,6 +41,7 @@ class Chain:
         """Transform a chunk. `allocate` is asked for a final dense result, after one tile at most."""
         if not self.steps or not len(columns[0]):
             return columns
+        _keep_heap_warm()
         nothing = np.empty((len(columns[0]), 0))
         uniforms = [
             draws.fork(salt).uniform(step.draws) if step.draws else nothing
@@ -65,7 +76,7 @@ def stack_small(column: Values) -> Values:
     if type(first) in (int, float, bool) and all(type(row) is type(first) for row in column):
         stacked = np.array(column)
         return stacked if stacked.dtype == np.dtype(type(first)) else column
-    if isinstance(first, np.ndarray | np.number) and first.nbytes <= TILE_BYTES // 8:
+    if isinstance(first, np.ndarray | np.number) and first.nbytes <= TILE_BYTES // 16:
         kind, shape, dtype = type(first), first.shape, first.dtype
         if all(type(row) is kind and row.shape == shape and row.dtype == dtype for row in column):
             return np.array(column, dtype)
@@ -110,8 +121,9 @@ class _Pass:
             step = self.steps[index]
             dense = all(isinstance(column, np.ndarray) for column in columns)
             if count > 1:
-                size = max(1, TILE_BYTES // max(1, step.row_bytes(columns[0]))) if dense else 1
-                if count > size:
+                row_bytes = step.row_bytes(columns[0]) if dense else TILE_BYTES
+                if count * row_bytes > TILE_BYTES:
+                    size = max(1, TILE_BYTES // row_bytes)
                     for start in range(0, count, size):
                         self.push(index, [column[start : start + size] for column in columns])
                     return

@@ -143,7 +143,8 @@ class RandAugment(_RgbStep):
         if number == 9:  # posterize
             return image & np.uint8(255 << round(4 * self.strength) & 255)
         if number == 10:  # solarize
-            return _look_up(image, np.where(255 * (1 - self.strength) <= _LEVELS, 255 - _LEVELS, _LEVELS))
+            threshold = round(255 * (1 - self.strength), 6)
+            return _look_up(image, np.where(threshold <= _LEVELS, 255 - _LEVELS, _LEVELS))
         return stretch(image) if number == 11 else equalize(image) if number == 12 else image
 
 

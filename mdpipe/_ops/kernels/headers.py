@@ -43,17 +43,17 @@ def _gif(data: memoryview) -> tuple[int, ...]:
 
 
 def _webp(data: memoryview) -> tuple[int, ...]:
-    if data[12:16] == b"VP8X":
+    if bytes(data[12:16]) == b"VP8X":
         width, height = (int.from_bytes(part, "little") + 1 for part in struct.unpack_from("3s3s", data, 24))
         return width, height
-    if data[12:16] == b"VP8L":
+    if bytes(data[12:16]) == b"VP8L":
         (bits,) = struct.unpack_from("<I", data, 21)
         return (bits & 0x3FFF) + 1, (bits >> 14 & 0x3FFF) + 1
     return tuple(side & 0x3FFF for side in struct.unpack_from("<HH", data, 26))
 
 
 def _tiff(data: memoryview) -> tuple[int, ...]:
-    order = "<" if data[:2] == b"II" else ">"
+    order = "<" if bytes(data[:2]) == b"II" else ">"
     big = 43 in data[2:4]
     offset, counter = (order + "Q", order + "Q") if big else (order + "I", order + "H")
     (at,) = struct.unpack_from(offset, data, 8 if big else 4)

@@ -167,15 +167,18 @@ class Tone(Step):
         """From (n, H, W, C) bytes to (n, C, H * W)."""
         cv2 = opencv()
         count, channels, pixels = out.shape
-        lines = self.lines(channels) if pixels >= LARGE_PLANE else None
+        # SIMD code and its scalar tail may round differently, so one call takes several rows only
+        # when no row has a tail.
+        group = count if pixels % 256 == 0 else 1
+        lines = self.lines(channels) if pixels % 256 == 0 or pixels >= LARGE_PLANE else None
         planes = [plane.reshape(count, pixels) for plane in cv2.split(x.reshape(-1, *x.shape[2:]))]
         for channel, plane in enumerate(planes):
             if lines is None:
                 cv2.LUT(plane, self._tables[channels][channel], dst=out[:, channel])  # type: ignore[index]
                 continue
             scale, shift = lines[channel]
-            for row in range(count):  # the same length every time, so SIMD tails fall alike
-                source, target = plane[row : row + 1], out[row, channel : channel + 1]
+            for row in range(0, count, group):
+                source, target = plane[row : row + group], out[row : row + group, channel]
                 cv2.addWeighted(source, scale, source, 0, shift, dst=target, dtype=cv2.CV_32F)
 
     def table(self, channels: int) -> Array | None:
