@@ -15,6 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mdpipe._ops.contracts import Allocate, IndexedReader, Values
+from mdpipe._ops.kernels.libraries import opencv
 from mdpipe._ops.readers.array_pickle import load_dict
 from mdpipe._ops.readers.files import DataFile, digest, is_litter
 from mdpipe._ops.readers.records import (
@@ -212,15 +213,16 @@ class CifarReader(IndexedReader):
             raise ValueError(f"class_column must be one of {list(self._edition.labels)}, not {column!r}")
         return self._records.byte_of_each(self._edition.labels.index(column))
 
-    def read(self, indices: NDArray[np.int64], allocate: Allocate) -> list[Values]:
-        import cv2
+    def prepare(self) -> None:
+        opencv()
 
+    def read(self, indices: NDArray[np.int64], allocate: Allocate) -> list[Values]:
         rows, count = self._records.take(indices), len(indices)
         images = allocate((count, 32, 32, 3), np.dtype(np.uint8))
         if count:
             planes = rows[:, -_PIXELS:].reshape(count, 3, _PLANE)
             # Six times as fast as NumPy's strided copy.
-            cv2.merge([planes[:, 0], planes[:, 1], planes[:, 2]], images.reshape(count, _PLANE, 3))
+            opencv().merge([planes[:, 0], planes[:, 1], planes[:, 2]], images.reshape(count, _PLANE, 3))
         columns: list[Values] = [images]
         for place, classes in enumerate(self._edition.classes):
             labels = allocate((count,), np.dtype(np.uint32))

@@ -55,7 +55,7 @@ class DataFile:
     host: str
 
     @classmethod
-    def at(cls, path: str, allow_empty: bool = False) -> DataFile:
+    def at(cls, path: str) -> DataFile:
         try:
             status = os.stat(path)
         except OSError as error:
@@ -64,7 +64,7 @@ class DataFile:
             raise ValueError(f"{path} is not a regular file")
         if not os.access(path, os.R_OK):
             raise ValueError(f"{path} cannot be read: permission denied")
-        if not status.st_size and not allow_empty:
+        if not status.st_size:
             raise ValueError(f"{path} is empty")
         return cls(path, status.st_size, status.st_mtime_ns, os.uname().nodename)
 
@@ -107,8 +107,12 @@ def _under(folder: str, wanted: Callable[[str], bool]) -> Iterable[str]:
         yield from (os.path.join(parent, name) for name in names if is_data(name) and wanted(name.lower()))
 
 
-def find_files(given: Any, suffixes: tuple[str, ...], allow_empty: bool = False) -> list[DataFile]:
-    """The files meant by a path, a glob, a folder or a list of those, sorted by path."""
+def find_files(given: Any, suffixes: tuple[str, ...], packings: tuple[str, ...] = ("",)) -> list[DataFile]:
+    """The files meant by a path, a glob, a folder or a list of those, sorted by path.
+
+    In a folder, those are the files whose names end in a suffix and then in a packing, such as ".gz".
+    """
+    endings = tuple(suffix + packing for suffix in suffixes for packing in packings)
     items = given if isinstance(given, list | tuple) else [given]
     if not items:
         raise ValueError("dataset_files must not be empty")
@@ -127,8 +131,8 @@ def find_files(given: Any, suffixes: tuple[str, ...], allow_empty: bool = False)
         found: set[str] = set()
         for match in matches:
             is_folder = os.path.isdir(match)
-            found.update(_under(match, lambda name: name.endswith(suffixes)) if is_folder else [match])
+            found.update(_under(match, lambda name: name.endswith(endings)) if is_folder else [match])
         if not found:
             raise ValueError(f"{path} holds no file whose name ends in {', '.join(suffixes)}")
         paths += found
-    return [DataFile.at(path, allow_empty) for path in sorted(paths)]
+    return [DataFile.at(path) for path in sorted(paths)]

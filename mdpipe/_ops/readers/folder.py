@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mdpipe._ops.contracts import Allocate, IndexedReader, Values
+from mdpipe._ops.kernels import decode_image, prepare_decode
 from mdpipe._ops.readers.files import digest, is_litter
 from mdpipe._ops.readers.packed import Packed
 
@@ -110,6 +111,10 @@ class FolderReader(IndexedReader):
                 sizes[place] = os.stat(path).st_size
         return sizes * 10 if self._decode else sizes  # A photograph's usual JPEG ratio.
 
+    def prepare(self) -> None:
+        if self._decode:
+            prepare_decode()
+
     def _load(self, path: str) -> NDArray[np.uint8]:
         size = os.stat(path).st_size
         if not size:  # So are pipes and devices, where opening or reading could block.
@@ -125,8 +130,6 @@ class FolderReader(IndexedReader):
             raise OSError(f"{path} changed while it was read")
         if not self._decode:
             return data[:size]
-        from mdpipe._ops.kernels import decode_image
-
         try:
             return decode_image(data[:size])
         except ValueError as error:

@@ -1,0 +1,84 @@
+"""Where CSV's records and fields begin and end. All input is whole lines that end in a line feed.
+
+A quote opens a field only at the field's start; elsewhere in an unquoted field it is text.
+"""
+
+from __future__ import annotations
+
+import re
+from collections import deque
+from collections.abc import Iterator
+
+_BODY = rb'[^"]*(?:""[^"]*)*'
+
+
+class Syntax:
+    def __init__(self, delimiter: str, spaced: bool = False) -> None:
+        """With `spaced`, one space after a delimiter belongs to the delimiter."""
+        self.delimiter, self.spaced = delimiter, spaced
+        self._mark = delimiter.encode()
+        mark = re.escape(self._mark)
+        at_start = rb'(?<![^%b\n]")' % mark
+        opening = rb'"(?:%b|(?<=%b "))' % (at_start, mark) if spaced else b'"' + at_start
+        self._quoted = re.compile(opening + _BODY + rb'("?)')
+        self._regular = re.compile(rb'[^"]*(?:%b%b"(?=[%b\n])[^"]*)*' % (opening, _BODY, mark))
+        self._blank_row = re.compile(rb"\n[ \t%b]+\n" % mark)
+        self._blank_bytes = b" \t\r" + self._mark
+        self._closed = re.compile(rb'"(%b)" *' % _BODY if delimiter != " " else rb'"(%b)"' % _BODY)
+
+    def ends_in_quotes(self, data: bytes, begins_in_quotes: bool = False) -> bool:
+        if b'"' not in data:
+            return begins_in_quotes
+        last = deque(self._quoted.finditer(b'"' + data if begins_in_quotes else data), maxlen=1)
+        return bool(last) and not last[0][1]
+
+    def is_blank(self, record: bytes) -> bool:
+        """Spreadsheets write an empty row as bare delimiters."""
+        return not record.strip(self._blank_bytes)
+
+    def is_regular(self, data: bytes) -> bool:
+        """Whether any CSV parser finds the same rows and fields here as `records` and `fields` do."""
+        if self.spaced or b"\r" in data or self._blank_row.search(b"\n" + data):
+            return False
+        return b'"' not in data or self._regular.match(data).end() == len(data)  # type: ignore[union-attr]
+
+    def records(self, data: bytes, begins_in_quotes: bool = False) -> Iterator[tuple[int, bytes]]:
+        """Each record, blank ones too, with the number of its first line."""
+        first, parts, inside = 0, [], begins_in_quotes
+        for number, line in enumerate(data.split(b"\n")[:-1]):
+            parts.append(line)
+            inside = self.ends_in_quotes(line, inside)
+            if not inside:
+                yield first, b"\n".join(parts)
+                first, parts = number + 1, []
+        if parts:
+            yield first, b"\n".join(parts)
+
+    def fields(self, record: bytes) -> list[bytes]:
+        if b'"' not in record and b"\r" not in record and not self.spaced:
+            return record.split(self._mark)
+        fields: list[bytes] = []
+        place = 0
+        while place <= len(record):
+            if self.spaced and fields and record.startswith(b" ", place):
+                place += 1
+            if record.startswith(b'"', place):
+                if not self._quoted.match(record, place)[1]:  # type: ignore[index]
+                    raise ValueError(f"the quote that opens field {len(fields) + 1} is never closed")
+                match = self._closed.match(record, place)
+                assert match is not None
+                end = match.end()
+                if end < len(record) and not record.startswith(self._mark, end):
+                    raise ValueError(
+                        f"text follows the closing quote of field {len(fields) + 1}; "
+                        'a quote is missing, or one inside the field is not doubled as ""'
+                    )
+                fields.append(match[1].replace(b'""', b'"'))
+            else:
+                end = record.find(self._mark, place)
+                end = len(record) if end < 0 else end
+                fields.append(record[place:end])
+                if b"\r" in fields[-1]:
+                    raise ValueError(f"field {len(fields)} has a carriage return outside quotes")
+            place = end + 1
+        return fields

@@ -1,0 +1,180 @@
+"""Files with one row a line: plain text, and JSON Lines."""
+
+from __future__ import annotations
+
+import json
+import logging
+from abc import abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from mdpipe._ops.contracts import Unreadable, Values
+from mdpipe._ops.readers.blocks import FileBlocks
+from mdpipe._ops.readers.files import DataFile
+from mdpipe._ops.readers.lines import Piece, TextFile
+
+Parsed = list[Values] | Unreadable
+
+_SAMPLED_FILES = 16
+_SAMPLED_BYTES = 2**18
+
+
+def gather(
+    file: TextFile,
+    piece: Piece,
+    records: Iterator[tuple[int, bytes]],
+    parse: Callable[[bytes], Any],
+    to_columns: Callable[[list[Any]], list[Values]],
+) -> Iterator[Parsed]:
+    """Parse (line, bytes) records singly: runs of good rows, with an Unreadable for each bad one."""
+    rows: list[Any] = []
+    for line, record in records:
+        try:
+            rows.append(parse(record))
+        except ValueError as cause:
+            if rows:
+                yield to_columns(rows)
+                rows = []
+            yield Unreadable(file.error(piece, line, cause))
+    if rows:
+        yield to_columns(rows)
+
+
+class LineReader(FileBlocks):
+    def __init__(self, texts: list[TextFile], options: object = None) -> None:
+        super().__init__([text.file for text in texts], [text.num_blocks for text in texts], options)
+        self._texts = texts
+
+    def _pieces(self, number: int, block: int) -> Iterator[Piece]:
+        return self._texts[number].pieces(*self._texts[number].span(block))
+
+    @abstractmethod
+    def _count(self, number: int, piece: Piece) -> int:
+        """Rows in a piece of file `number`."""
+
+    @abstractmethod
+    def _parse(self, number: int, piece: Piece) -> Iterator[Parsed]: ...
+
+    def count(self, block: int) -> int:
+        number, block = self._place(block)
+        return sum(self._count(number, piece) for piece in self._pieces(number, block))
+
+    def read(self, block: int, skip: int) -> Iterator[Parsed]:
+        number, block = self._place(block)
+        for piece in self._pieces(number, block):
+            if skip and skip >= (rows := self._count(number, piece)):
+                skip -= rows
+                continue
+            for parsed in self._parse(number, piece):
+                rows = 1 if isinstance(parsed, Unreadable) else len(parsed[0])
+                if skip >= rows:
+                    skip -= rows
+                    continue
+                yield [each[skip:] for each in parsed] if skip and isinstance(parsed, list) else parsed
+                skip = 0
+
+
+class TextReader(LineReader):
+    columns = ("text",)
+
+    def __init__(self, files: list[DataFile], encoding: str | None) -> None:
+        super().__init__([TextFile(file, encoding) for file in files], encoding)
+
+    def _count(self, number: int, piece: Piece) -> int:
+        lines = piece.data.split(b"\n")
+        return len(lines) - lines.count(b"")
+
+    def _parse(self, number: int, piece: Piece) -> Iterator[Parsed]:
+        try:
+            return iter([[list(filter(None, piece.data.decode().split("\n")))]])
+        except UnicodeDecodeError:
+            records = (each for each in enumerate(piece.data.split(b"\n")) if each[1])
+            return gather(self._texts[number], piece, records, bytes.decode, lambda rows: [rows])
+
+
+def _filled_lines(piece: Piece) -> Iterator[tuple[int, bytes]]:
+    return ((number, line) for number, line in enumerate(piece.data.split(b"\n")) if line.strip())
+
+
+_decode_json = json.JSONDecoder().raw_decode
+
+
+def _json_object(line: bytes) -> dict[str, Any]:
+    # Arrow's JSON reader gives a column one type, which would make a value depend on its neighbours.
+    text = line.strip().decode()
+    try:
+        value, end = _decode_json(text)
+    except json.JSONDecodeError as error:
+        raise ValueError(f"it is not one JSON value: {error.msg} (character {error.pos + 1})") from None
+    except RecursionError:
+        raise ValueError("its JSON is nested too deeply") from None
+    if end < len(text):
+        raise ValueError(f"its JSON value is followed by {text[end : end + 20]!r}")
+    if not isinstance(value, dict):
+        raise ValueError(f"it must hold a JSON object, not {text[:20]!r}")
+    return value
+
+
+def _dense_if_alike(values: list[Any]) -> Values:
+    kind = type(values[0])
+    if kind not in (int, float, bool) or len(set(map(type, values))) > 1:
+        return values
+    try:
+        return np.array(values, np.int64 if kind is int else kind)
+    except OverflowError:
+        return values
+
+
+def _first_fields(texts: list[TextFile]) -> dict[str, None]:
+    """The fields of the first rows of the first files, in order of appearance."""
+    fields: dict[str, None] = {}
+    problem = None
+    for text in texts[:_SAMPLED_FILES]:
+        piece = text.head(_SAMPLED_BYTES)
+        if piece.data.lstrip().startswith(b"["):
+            raise text.error(
+                piece, next(_filled_lines(piece))[0], "it begins a JSON array, not one object a line"
+            )
+        for number, line in _filled_lines(piece):
+            try:
+                fields.update(dict.fromkeys(_json_object(line)))
+            except ValueError as cause:
+                problem = problem or text.error(piece, number, cause)
+    if not fields:
+        raise problem or ValueError(
+            f"{texts[0].file.path} has no JSON object with a field in its first lines"
+        )
+    return fields
+
+
+class JsonlReader(LineReader):
+    def __init__(self, files: list[DataFile], columns: Sequence[str] | None, encoding: str | None) -> None:
+        super().__init__([TextFile(file, encoding) for file in files], (encoding, columns is None))
+        fields = _first_fields(self._texts)
+        self.columns = tuple(fields if columns is None else columns)
+        self._known = frozenset(fields) if columns is None else None
+        if unseen := [name for name in self.columns if name not in fields]:
+            message = f"the first rows of {files[0].path} have no field {unseen}; they have {list(fields)}"
+            if len(unseen) == len(self.columns):
+                raise ValueError(message)
+            logging.getLogger("mdpipe").warning("%s", message)
+
+    def _count(self, number: int, piece: Piece) -> int:
+        return sum(1 for _ in _filled_lines(piece))
+
+    def _row(self, line: bytes) -> dict[str, Any]:
+        row = _json_object(line)
+        if self._known is not None and not self._known.issuperset(row):
+            late = [name for name in row if name not in self._known]
+            raise ValueError(
+                f"it has the fields {late}, which the first rows lack; choose fields with `columns`"
+            )
+        return row
+
+    def _columns(self, rows: list[dict[str, Any]]) -> list[Values]:
+        return [_dense_if_alike([row.get(name) for row in rows]) for name in self.columns]
+
+    def _parse(self, number: int, piece: Piece) -> Iterator[Parsed]:
+        return gather(self._texts[number], piece, _filled_lines(piece), self._row, self._columns)

@@ -1,0 +1,127 @@
+"""The sources that read text: CSV, plain lines and JSON Lines."""
+
+from __future__ import annotations
+
+import numbers
+from collections.abc import Sequence
+from typing import Any
+
+from mdpipe._ops.readers.csv import CsvReader
+from mdpipe._ops.readers.files import DataFile, Path, find_files
+from mdpipe._ops.readers.lines import COMPRESSED_SUFFIXES
+from mdpipe._ops.readers.text import JsonlReader, TextReader
+from mdpipe._plan.checks import check_int
+from mdpipe.sources._arguments import check_columns, check_encoding, refuse
+from mdpipe.sources._base import BlockSource, Shuffle
+
+
+def _find(dataset_files: Any, *suffixes: str) -> list[DataFile]:
+    return find_files(dataset_files, suffixes, COMPRESSED_SUFFIXES)
+
+
+def _check_delimiter(delimiter: Any) -> str | None:
+    if delimiter is None:
+        return None
+    if not isinstance(delimiter, str):
+        raise TypeError(f"field_delim must be one character, not {delimiter!r}")
+    if len(delimiter) != 1 or not delimiter.isascii() or delimiter in '"\r\n\0':
+        raise ValueError(
+            f"field_delim must be one ASCII character, and no quote or line end, not {delimiter!r}"
+        )
+    return delimiter
+
+
+def _kind_of(default: Any) -> type:
+    for base, kind in ((str, str), (numbers.Integral, int), (numbers.Real, float)):
+        if isinstance(default, base) and not isinstance(default, bool):
+            return kind
+    raise TypeError(f"column_defaults must hold ints, floats and strings, not {default!r}")
+
+
+class CSVDataset(BlockSource):
+    """Rows of CSV files: a path, a glob, a folder, or a list of those.
+
+    With no `field_delim`, each file's is found among comma, semicolon and tab. Columns are strings,
+    unless an int or a float at their place in `column_defaults` makes them int32 or float32.
+    With `column_names` the first line is data. `skip_rows` passes over lines at the top of each file.
+    `encoding` is for files that are not Unicode.
+    """
+
+    def __init__(
+        self,
+        dataset_files: Path | Sequence[Path],
+        field_delim: str | None = None,
+        column_defaults: Sequence[int | float | str] | None = None,
+        column_names: Sequence[str] | None = None,
+        num_samples: int | None = None,
+        num_parallel_workers: int | None = None,
+        shuffle: bool | Shuffle = Shuffle.GLOBAL,
+        num_shards: int | None = None,
+        shard_id: int | None = None,
+        cache: None = None,
+        *,
+        skip_rows: int = 0,
+        encoding: str | None = None,
+    ) -> None:
+        refuse(cache=cache)
+        if not isinstance(column_defaults, list | tuple | None):
+            raise TypeError(f"column_defaults must be a list with a value a column, not {column_defaults!r}")
+        reader = CsvReader(
+            _find(dataset_files, ".csv", ".tsv"),
+            _check_delimiter(field_delim),
+            [_kind_of(default) for default in column_defaults or ()],
+            check_columns("column_names", column_names),
+            check_int("skip_rows", skip_rows),
+            check_encoding(encoding),
+        )
+        super().__init__(reader, "CsvOp", num_samples, num_parallel_workers, shuffle, num_shards, shard_id)
+
+
+class TextFileDataset(BlockSource):
+    """The lines of text files, less empty ones, in the column `text`.
+
+    `dataset_files` is a path, a glob, a folder, or a list of those. `encoding` is for files that are
+    not Unicode.
+    """
+
+    def __init__(
+        self,
+        dataset_files: Path | Sequence[Path],
+        num_samples: int | None = None,
+        num_parallel_workers: int | None = None,
+        shuffle: bool | Shuffle = Shuffle.GLOBAL,
+        num_shards: int | None = None,
+        shard_id: int | None = None,
+        cache: None = None,
+        *,
+        encoding: str | None = None,
+    ) -> None:
+        refuse(cache=cache)
+        reader = TextReader(_find(dataset_files, ".txt"), check_encoding(encoding))
+        super().__init__(
+            reader, "TextFileOp", num_samples, num_parallel_workers, shuffle, num_shards, shard_id
+        )
+
+
+class JsonlDataset(BlockSource):
+    """Files with one JSON object a line: a path, a glob, a folder, or a list of those.
+
+    `columns` chooses fields; the default is those of the first rows. A field that a row lacks is None.
+    `encoding` is for files that are not Unicode.
+    """
+
+    def __init__(
+        self,
+        dataset_files: Path | Sequence[Path],
+        columns: str | Sequence[str] | None = None,
+        num_samples: int | None = None,
+        num_parallel_workers: int | None = None,
+        shuffle: bool | Shuffle = Shuffle.GLOBAL,
+        num_shards: int | None = None,
+        shard_id: int | None = None,
+        *,
+        encoding: str | None = None,
+    ) -> None:
+        files = _find(dataset_files, ".jsonl", ".ndjson", ".json")
+        reader = JsonlReader(files, check_columns("columns", columns), check_encoding(encoding))
+        super().__init__(reader, "JsonlOp", num_samples, num_parallel_workers, shuffle, num_shards, shard_id)
