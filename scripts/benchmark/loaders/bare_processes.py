@@ -1,0 +1,26 @@
+"""The ceiling for Python work: a process a core, each with its own rows and nothing to coordinate."""
+
+from __future__ import annotations
+
+import itertools
+import multiprocessing
+from collections.abc import Iterator
+from typing import Any
+
+from .. import rows, work
+from ..catalogue import Job
+
+
+def _work(job: Job, worker: int, results: Any) -> None:
+    data = rows.open_rows(job)
+    for indices in itertools.islice(data.index_batches(), worker, None, job.workers):
+        results.put(data.batch(indices))
+
+
+def batches(job: Job) -> Iterator[work.Batch]:
+    context = multiprocessing.get_context("fork")
+    results = context.SimpleQueue()
+    for worker in range(job.workers):
+        context.Process(target=_work, args=(job, worker, results), daemon=True).start()
+    while True:
+        yield results.get()
