@@ -23,7 +23,7 @@ class OpCost:
     cpu_s: float
     wait_s: float  # on storage, a service, a lock or the supervisor
     delay_s: float  # for a core
-    chunk_s: float
+    chunk_rows: float
     warm: bool  # False while only workers' first chunks have been timed
     activity: float  # the share of steps that needed it: 0 for a branch of a concat that is not being read
     load: float  # the share of the pool's time spent working
@@ -48,12 +48,16 @@ class OpCost:
 
     def bytes(self, workers: int, depth: int) -> float:
         """The memory of its pool and full ring under these settings."""
-        longer = gauges.ratio(
-            max(self.chunk_s, _CHUNK_S_PER_WORKER * workers),
-            max(self.chunk_s, _CHUNK_S_PER_WORKER * self.op.workers),
-        )
         own = 0 if self.op.remote else self.op.worker_bytes or _UNSAMPLED_WORKER_BYTES
-        return self.slot_bytes * max(1.0, longer) * (depth + workers) + own * workers
+        return self.slot_bytes * self._longer(workers) * (depth + workers) + own * workers
+
+    def chunk_steps(self, workers: int) -> float:
+        """The trainer steps' worth of rows in a chunk, with this many workers."""
+        return gauges.ratio(self.chunk_rows * self._longer(workers), self.rows_per_step)
+
+    def _longer(self, workers: int) -> float:
+        chunk_s = self.chunk_rows * (self.cpu_s + self.wait_s + self.delay_s)
+        return max(1.0, _CHUNK_S_PER_WORKER * workers / max(chunk_s, _CHUNK_S_PER_WORKER * self.op.workers))
 
 
 @dataclass(frozen=True)
@@ -93,7 +97,7 @@ def measure(window: Window, run: Window, budget: Budget) -> Costs:
             cpu_s,
             wait_s,
             delay_s,
-            chunk_s=chunk_rows * (cpu_s + wait_s + delay_s),
+            chunk_rows,
             warm=timed.rows > timed.cold_rows,
             activity=1.0 if used > 0.7 else used,
             load=min(1.0, gauges.ratio(op.busy_s + op.chunks * _CHUNK_GAP_S, window.duration_s * op.workers)),
@@ -151,10 +155,6 @@ def _rows_per_step(window: Window, run: Window) -> dict[str, float]:
 
 def _slot_bytes(op: OpWindow, rows_per_step: float, chunk_rows: float, inputs: list[OpCost]) -> float:
     """An op that writes next to nothing passes its input on by reference, so its slots pin that input."""
-    step_bytes = sum(
-        gauges.ratio(each.slot_bytes * (each.cpu_s + each.wait_s + each.delay_s), each.chunk_s)
-        * each.rows_per_step
-        for each in inputs
-    )
+    step_bytes = sum(gauges.ratio(each.slot_bytes, each.chunk_steps(each.op.workers)) for each in inputs)
     pinned = gauges.ratio(step_bytes * chunk_rows, rows_per_step)
     return pinned if op.slot_bytes < 0.01 * pinned else op.slot_bytes

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from mdpipe._metrics.window import Window, merge
+from mdpipe._metrics.window import OpWindow, Window, merge
 from mdpipe._tune import gauges
 from mdpipe._tune.actions import DEPTH, WORKERS, Settings
 
@@ -14,6 +14,7 @@ _KEPT_STEPS = 48
 _LONG_EPOCH_SAMPLES = 4
 _PAUSE_FACTOR = 4.0
 _PAUSE_S = 0.15
+_WARM_UP_S = 0.03
 
 
 @dataclass(frozen=True)
@@ -31,9 +32,10 @@ class Evidence:
         """With one more window. Old samples age out, later where the `whole_epoch` is to be judged."""
         settings = settings_of(window)
         now = self if settings == self.settings else self.restarted(settings)
-        now = replace(now, run=merge([self.run, window]) if self.run else window)
-        if any(op.starting for op in window.ops):
-            return replace(now, partial=None, unsettled=True)
+        run = merge([self.run, window]) if self.run else window
+        now = replace(now, run=run)
+        if any(op.starting or _warms_up(op, whole) for op, whole in zip(window.ops, run.ops)):
+            return replace(now, partial=None, unsettled=True, epoch_samples=now.epoch_samples + 1)
         sample = merge([now.partial, window]) if now.partial else window
         if not sample.steps:
             between_epochs = not now.epoch_samples and gauges.wait_share(window) < 0.5
@@ -71,6 +73,12 @@ def settings_of(window: Window) -> Settings:
     for op in window.ops:
         settings[op.name, WORKERS], settings[op.name, DEPTH] = op.workers, op.depth
     return settings
+
+
+def _warms_up(op: OpWindow, run: OpWindow) -> bool:
+    """Whether workers' first chunks took long enough to hold the pipeline up."""
+    warm_row_s = gauges.ratio(run.busy_s - run.cold_busy_s, run.rows - run.cold_rows)
+    return op.cold_busy_s > 2 * op.cold_rows * warm_row_s + _WARM_UP_S * op.cold_chunks
 
 
 def _trainer_s(sample: Window) -> float:

@@ -67,7 +67,7 @@ def _obstacle(costs: Costs, budget: Budget, plan: Plan) -> str:
         "Let each call fetch several rows at once, or raise the limits on processes and open files.",
         "sequential": f"{name} runs in one process by nature, so tuning cannot speed it up. Move its work "
         "into a map that follows it or, for a generator, give the source __getitem__ and __len__.",
-        "capped": f"{name} is at the most workers that you allowed it. Raise that cap if its service can take more.",
+        "capped": f"{name} has the most workers that you allow it. Raise that cap if you can.",
         "no gain": f"more workers did not speed up {name}. "
         "Look for what they share: a disk, a lock or a rate-limited service.",
     }[cause]

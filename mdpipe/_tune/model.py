@@ -15,6 +15,7 @@ from mdpipe._tune.trials import Lessons, Trial
 _JUDGE_EVERY_S = 0.5
 _GROSS_SUPPLY = 0.7  # a shortfall that needs little evidence
 _GROSS_GAIN = 0.3
+_SLIGHT_DRIFT = 1.12
 
 
 @dataclass(frozen=True)
@@ -93,11 +94,15 @@ def _judge(state: State, window: Window, budget: Budget) -> tuple[State, list[Ac
     strictness = 0.5 if window.epoch_end else 1.0
     if not _enough(samples, strictness):
         return state, []
-    solid = _solid(samples, strictness)
+    solid, ample = _solid(samples, strictness), _solid(samples, 2 * strictness)
     costs = measure(merge(samples), run, budget)
     state = replace(state, costs=costs, judged_s=now_s)
 
     if trial := state.trial:
+        if trial.kind == "probe":  # its gain is small, and deeper rings take cores while they fill
+            if not ample:
+                return state, []
+            costs = measure(merge(samples[len(samples) // 3 :]), run, budget)
         if not solid and not (
             trial.gain > _GROSS_GAIN and costs.rate > trial.before.rate * (1 + _GROSS_GAIN)
         ):
@@ -109,25 +114,24 @@ def _judge(state: State, window: Window, budget: Budget) -> tuple[State, list[Ac
     if solid:
         state = replace(state, lessons=state.lessons.current(costs))
 
-    actions, trial = _propose(costs, budget, state.lessons, solid)
+    actions, trial = _propose(costs, budget, state.lessons, solid, ample)
     if not actions:
-        return replace(state, doubted=False), []
-    late = samples[-max(1, len(samples) // 3) :]
-    if not state.doubted and len(samples) > 1:
-        early_costs, late_costs = (
-            measure(merge(part), run, budget) for part in (samples[: -len(late)], late)
-        )
-        if trials.drifted(early_costs, late_costs):
-            if not state.between_epochs:
-                evidence = replace(state.evidence, samples=tuple(late))
-                return replace(state, evidence=evidence, doubted=True, judged_s=0.0), []
-            if _enough(late):
-                actions, trial = _propose(late_costs, budget, state.lessons, solid)
+        return replace(state, doubted=state.doubted and not solid), []
+    # A move on costs that changed in mid-evidence would be wrong, and so would its check.
+    late = _tail(samples, len(samples) // 3 if state.between_epochs else 1)
+    if not state.doubted and len(late) < len(samples):
+        early_costs = measure(merge(samples[: -len(late)]), run, budget)
+        late_costs = measure(merge(late), run, budget)
+        if state.between_epochs and trials.drifted(early_costs, late_costs):
+            actions, trial = _propose(late_costs, budget, state.lessons, solid, ample)
+        elif not state.between_epochs and trials.drifted(early_costs, late_costs, factor=_SLIGHT_DRIFT):
+            evidence = replace(state.evidence, samples=tuple(late))
+            return replace(state, evidence=evidence, doubted=True), []
     return moved(state, actions, trial, squeezed=trial is None), actions
 
 
 def _propose(
-    costs: Costs, budget: Budget, lessons: Lessons, solid: bool
+    costs: Costs, budget: Budget, lessons: Lessons, solid: bool, ample: bool
 ) -> tuple[list[Action], Trial | None]:
     plan = sizing.plan(costs, budget, lessons.bounds)
     if budget.strict_cores and costs.cores_used > 1.03 * budget.cores:
@@ -138,9 +142,9 @@ def _propose(
     gross = moves.supply(plan, settings_of(costs.window)) < _GROSS_SUPPLY
     if (solid or gross) and (actions := moves.resize(costs, budget, plan)):
         return actions, Trial("resize", tuple(actions), costs, gain)
-    if solid and (actions := moves.probe(costs, budget, plan, lessons.bounds)):
+    if ample and (actions := moves.probe(costs, budget, plan, lessons.bounds)):
         return actions, Trial("probe", tuple(actions), costs)
-    if solid and (actions := moves.give_back(costs, plan)):
+    if (ample or (solid and costs.waited < moves.NOTICED_WAIT)) and (actions := moves.give_back(costs, plan)):
         return actions, Trial("give back", tuple(actions), costs)
     return [], None
 
@@ -155,6 +159,12 @@ def moved(state: State, actions: list[Action], trial: Trial | None = None, squee
 
 def _targets(actions: Sequence[Action]) -> Settings:
     return {(action.op, action.setting): action.new for action in actions}
+
+
+def _tail(samples: list[Window], least: int) -> list[Window]:
+    """The fewest of the latest samples that are enough."""
+    counts = range(max(1, least), len(samples))
+    return samples[-next((count for count in counts if _enough(samples[-count:])), len(samples)) :]
 
 
 def _enough(samples: Sequence[Window], strictness: float = 1.0) -> bool:

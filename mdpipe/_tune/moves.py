@@ -14,7 +14,9 @@ from mdpipe._tune.sizing import Bound, Plan
 
 NOTICED_WAIT = 0.015
 _KEPT_SURPLUS = 1.18  # on top of the headroom, so that noise does not cut a pool
-_BUSY_POOL = 0.85
+_STRETCHED_SURPLUS = 1.4
+_KEPT_DEPTH = 1.4
+_BUSY_POOL = 0.8
 _FULL_MACHINE = 0.93
 _NEAR_LIMIT = 0.95
 _DEPTH_FACTOR = 3
@@ -31,16 +33,16 @@ def resize(costs: Costs, budget: Budget, plan: Plan) -> list[Action]:
     if costs.waited < NOTICED_WAIT or supply(plan, now) > 0.95 * supply(plan, plan.settings):
         return []
     calm = {key: max(now[key], value) if key[1] == DEPTH else value for key, value in plan.settings.items()}
-    if not budget.strict_cores:
-        calm.update({key: now[key] for key in now if calm[key] < now[key] and not _surplus(key, now, plan)})
+    if plan.limit.cause != "cores":  # where cores run out, a pool that keeps too many takes them from others
+        calm.update(
+            {key: now[key] for key in now if calm[key] < now[key] and not _surplus(key[0], costs, plan)}
+        )
     target = calm if sizing.fits(costs, budget, calm) else plan.settings
 
     def why(cost: OpCost, key: Key) -> str:
         if key[1] == WORKERS:
             return _sizing_reason(cost, plan)
-        return (
-            "one slot cannot absorb jitter" if target[key] > now[key] else "its memory buys more as workers"
-        )
+        return "its results come in bursts" if target[key] > now[key] else "its memory buys more as workers"
 
     return _actions(costs, target, why)
 
@@ -51,7 +53,8 @@ def give_back(costs: Costs, plan: Plan) -> list[Action]:
     target = {
         key: value
         for key, value in plan.settings.items()
-        if value < now[key] and (fed if key[1] == DEPTH else _surplus(key, now, plan))
+        if value < now[key]
+        and (fed and now[key] > _KEPT_DEPTH * value if key[1] == DEPTH else _surplus(key[0], costs, plan))
     }
 
     def why(cost: OpCost, key: Key) -> str:
@@ -74,14 +77,14 @@ def probe(costs: Costs, budget: Budget, plan: Plan, bounds: Mapping[Key, Bound])
     deeper: Settings = {}
     for cost in costs.ops:
         op = cost.op
-        if cost.load > _BUSY_POOL:
+        if cost.warm and cost.load > _BUSY_POOL:
             wanted = math.ceil(op.workers * min(2.0, top.rate / costs.rate) * 1.05)
             if not cost.waits and not op.remote:
                 wanted = min(wanted, math.ceil(budget.cores) + 1)
             wider[op.name, WORKERS] = max(
                 op.workers, sizing.allowed(cost, (op.name, WORKERS), wanted, bounds)
             )
-        if cost.activity and gauges.output_utilization(op) < 0.95:
+        if cost.activity and (cost.load > 0.3 or gauges.output_utilization(op) < 0.95):
             wanted = op.depth * _DEPTH_FACTOR
             deeper[op.name, DEPTH] = max(op.depth, sizing.allowed(cost, (op.name, DEPTH), wanted, bounds))
 
@@ -91,7 +94,7 @@ def probe(costs: Costs, budget: Budget, plan: Plan, bounds: Mapping[Key, Bound])
         return "the pools keep up on average, so the waits come from jitter"
 
     now = settings_of(costs.window)
-    for target in (wider, deeper):
+    for target in ({**wider, **deeper}, wider):
         if sizing.fits(costs, budget, {**now, **target}, 0.95) and (actions := _actions(costs, target, why)):
             return actions
     return []
@@ -103,8 +106,11 @@ def squeeze(costs: Costs, plan: Plan, reason: str) -> list[Action]:
     return _actions(costs, {key: min(now[key], plan.settings[key]) for key in now}, lambda *_: reason)
 
 
-def _surplus(key: Key, now: Settings, plan: Plan) -> bool:
-    return now[key] > math.ceil(plan.needs[key[0]] * _KEPT_SURPLUS)
+def _surplus(name: str, costs: Costs, plan: Plan) -> bool:
+    cost, need = next(cost for cost in costs.ops if cost.op.name == name), plan.needs[name]
+    # On a full machine a pool is busier than its costs imply.
+    busy = min(cost.load * cost.op.workers * sizing.HEADROOM, need * _STRETCHED_SURPLUS)
+    return cost.op.workers > math.ceil(max(need * _KEPT_SURPLUS, busy))
 
 
 def _sizing_reason(cost: OpCost, plan: Plan) -> str:

@@ -13,6 +13,7 @@ from typing import Any
 
 from mdpipe._metrics.window import Budget, OpWindow
 from mdpipe._tune import gauges, log
+from mdpipe._tune.actions import MAX_DEPTH
 
 VERSION = 1
 MAX_FILE_BYTES = 4 * 2**20
@@ -43,7 +44,7 @@ class SavedPipeline:
 
     def fit(self, budget: Budget) -> dict[str, SavedOp]:
         """The settings by op name, cut to `budget`. Fewer cores cut only the ops that compute."""
-        ops = list(self.ops)
+        ops = [replace(op, depth=min(op.depth, MAX_DEPTH)) for op in self.ops]
         load = sum(op.workers * op.cpu_share for op in ops if op.cpu_share > _COMPUTES and op.workers > 1)
         if budget.cores < min(self.cores, load):
             scale = budget.cores / load

@@ -120,13 +120,13 @@ def _plan_for(
     costs: Costs, budget: Budget, bounds: Mapping[Key, Bound], top: Limit, part: float = 1.0
 ) -> Plan:
     settings: Settings = {}
-    needs = {}
+    needs = {cost.op.name: part * _need(cost, costs, budget, top.rate) for cost in costs.ops}
     for cost in costs.ops:
-        op = cost.op
-        needs[op.name] = need = part * _need(cost, costs, budget, top.rate)
-        workers = allowed(cost, (op.name, WORKERS), max(1, math.ceil(need * _ROUNDING)), bounds)
-        settings[op.name, WORKERS] = workers
-        settings[op.name, DEPTH] = allowed(cost, (op.name, DEPTH), BASE_DEPTH, bounds)
+        key: Key = (cost.op.name, WORKERS)
+        settings[key] = allowed(cost, key, max(1, math.ceil(needs[cost.op.name] * _ROUNDING)), bounds)
+    for cost in costs.ops:
+        key = (cost.op.name, DEPTH)
+        settings[key] = allowed(cost, key, _depth(cost, costs, settings), bounds)
     planned = Plan(settings, top, needs)
     return _throttled(costs, planned) if budget.strict_cores and top.cause == "cores" else planned
 
@@ -137,10 +137,24 @@ def _need(cost: OpCost, costs: Costs, budget: Budget, rate: float) -> float:
     # Spare workers add speed to computing only where there are spare cores.
     spare = gauges.ratio(budget.cores, rate * costs.step_cpu_s)
     cpu_s = cost.cpu_s * (HEADROOM if cost.op.remote else min(HEADROOM, max(1.0, spare)))
+    if not cost.op.remote:  # workers that also wait come back at random, so on a full machine they queue
+        cpu_s += cost.cpu_s * cost.wait_s / (cost.cpu_s + cost.wait_s) / max(1.0, spare) ** 3
     # Waking late lengthens a wait. Counting all delay would answer a full machine with yet more workers.
     wait_s = (cost.wait_s + min(cost.delay_s, cost.wait_s / 4)) * HEADROOM
     need = rate * cost.rows_per_step * (cpu_s + wait_s)
     return need if cost.warm and cost.activity else min(need, cost.op.workers)
+
+
+def _depth(cost: OpCost, costs: Costs, settings: Settings) -> int:
+    """Ordered output leaves a pool in bursts as large as the pool, and a reading pool takes it in bursts."""
+    workers = settings[cost.op.name, WORKERS]
+    reader = next((other for other in costs.ops if cost.op.name in other.op.inputs), None)
+    if reader is None:
+        widest = max(settings[other.op.name, WORKERS] for other in costs.ops)
+        return max(BASE_DEPTH, workers, min(4, widest))
+    readers = settings[reader.op.name, WORKERS]
+    burst = gauges.ratio(readers * reader.chunk_steps(readers) / 2, cost.chunk_steps(workers))
+    return max(BASE_DEPTH, workers, min(math.ceil(burst), 2 * workers))
 
 
 def _throttled(costs: Costs, planned: Plan) -> Plan:

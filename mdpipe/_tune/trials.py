@@ -57,12 +57,15 @@ class Lessons:
         return replace(self.with_bounds(bounds), failures=self.failures + 1)
 
 
-def drifted(before: Costs, after: Costs, apart_from: frozenset[str] = frozenset()) -> bool:
+def drifted(
+    before: Costs, after: Costs, apart_from: frozenset[str] = frozenset(), factor: float = 1.3
+) -> bool:
     """Whether the cost of an op that matters, or the trainer's pace, has changed."""
     if min(before.waited, after.waited) < 0.3 and differs(before.trainer_s, after.trainer_s, 1.5):
         return True
     return any(
-        max(old.load, new.load) > 0.5 and differs(old.step_s * old.activity, new.step_s * new.activity)
+        max(old.load, new.load) > 0.5
+        and differs(old.step_s * old.activity, new.step_s * new.activity, factor)
         for old, new in zip(before.ops, after.ops)
         if old.op.name not in apart_from
     )

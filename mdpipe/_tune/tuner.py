@@ -10,6 +10,7 @@ from mdpipe._metrics.window import Budget, OpWindow, Window, merge
 from mdpipe._tune import classic, explain, gauges, log, model, sizing
 from mdpipe._tune.actions import DEPTH, WORKERS, Action, Line
 from mdpipe._tune.costs import Costs
+from mdpipe._tune.evidence import settings_of
 from mdpipe._tune.sharing import Demand
 
 _DEMAND_EVERY_S = 0.5
@@ -25,7 +26,7 @@ class Tuner:
         self._epoch: Window | None = None
         self._budget = Budget(1.0, 0, 0)
         self._warned = False
-        self._demand: tuple[float, Demand] | None = None
+        self._demand: tuple[object, Demand] | None = None
 
     @property
     def bottleneck(self) -> str | None:
@@ -97,10 +98,9 @@ class Tuner:
         )
         if not self._enabled:  # it will not shrink, so what it holds is spoken for
             return replace(held, least_bytes=held.memory_bytes, least_processes=held.processes)
-        if idle:
-            return held
-        if self._demand is None or run.duration_s > self._demand[0] + _DEMAND_EVERY_S:
-            self._demand = run.duration_s, self._wanted()
+        stamp = run.duration_s // _DEMAND_EVERY_S, idle, self._model.evidence.settings
+        if self._demand is None or self._demand[0] != stamp:
+            self._demand = stamp, self._wanted(idle)
         wanted = self._demand[1]
         return replace(
             held,
@@ -124,16 +124,17 @@ class Tuner:
         costs = model.latest_costs(self._model, self._budget)
         return costs if costs and costs.rate else None
 
-    def _wanted(self) -> Demand:
+    def _wanted(self, idle: bool) -> Demand:
         costs, bounds = self._costs(), self._model.lessons.bounds
         if costs is None:
             return Demand()
         plan = sizing.plan(costs, replace(self._budget, memory_bytes=2**62, processes=2**31), bounds)
+        settings = settings_of(costs.window) if idle else plan.settings
         unhindered = sizing.limit(costs, replace(self._budget, cores=math.inf), bounds)
         return Demand(
             cores=unhindered.rate * costs.step_cpu_s * sizing.HEADROOM,
-            memory_bytes=int(sizing.memory(costs, plan.settings) * 1.1),
-            processes=sizing.processes(costs, plan.settings),
+            memory_bytes=int(sizing.memory(costs, settings) * 1.1),
+            processes=sizing.processes(costs, settings),
         )
 
     def _lines(self, epoch: Window, actions: list[Action]) -> list[Line]:

@@ -1,0 +1,414 @@
+"""Drives the real tuning policies on invented pipelines and machines, in simulated time.
+
+    python scripts/simulator.py [--pipelines 200] [--seed N]
+
+It follows every chunk through a chain of pools. A chunk computes, sharing the cores equally with all else
+that computes, and then waits. Results leave a ring in order, and a full ring stops its pool.
+"""
+
+from __future__ import annotations
+
+import argparse
+import heapq
+import itertools
+import math
+import random
+from collections import Counter, deque
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+
+from mdpipe._metrics.window import Budget, OpWindow, Window
+from mdpipe._tune import Action, Line, Tuner
+
+CHUNK_S = 4e-3
+CHUNK_S_PER_WORKER = 0.6e-3
+CHUNK_BYTES = 16 * 2**20
+GAP_S = 100e-6  # between a worker's chunks
+SUPERVISOR_S = 60e-6  # CPU time for a chunk
+FORK_S = 6e-3
+INTERVAL_S = 0.1
+
+
+@dataclass
+class Op:
+    """Costs are for one row. Any field may be changed while the simulation runs."""
+
+    cpu_s: float = 0.0
+    wait_s: float = 0.0
+    workers: int = 2
+    depth: int = 2
+    sequential: bool = False
+    max_workers: int | None = None
+    served: float = math.inf  # how many waits its service can serve at once
+    warm_up_s: float = 0.0  # added to each worker's first chunk
+    row_bytes: int = 1000
+    worker_bytes: int = 4 * 2**20
+
+
+@dataclass
+class Trainer:
+    cpu_s: float = 0.0
+    wait_s: float = 0.0  # on its accelerator
+    batch: int = 32
+    epoch_steps: int | None = None
+    pause_s: float = 0.0  # after each epoch
+
+
+@dataclass
+class _Pool:
+    op: Op
+    name: str
+    started: int
+    cold: int
+    busy: int = 0
+    waiting: int = 0
+    gathered: int = 0  # rows of the batch op's next batch
+    ready: deque[int] = field(default_factory=deque)  # the rows left in each slot
+    flight: deque[list[int]] = field(default_factory=deque)  # [rows, finished], oldest first
+    changed_s: float = 0.0
+    totals: Counter[str] = field(default_factory=Counter)
+
+
+class Simulation:
+    """`ops` and a batch op after them, read by `trainer`. `noise` is the spread of each chunk's time."""
+
+    def __init__(
+        self,
+        ops: list[Op],
+        trainer: Trainer,
+        budget: Budget,
+        tuner: Tuner | None = None,
+        *,
+        machine_cores: float | None = None,
+        noise: float = 0.0,
+        seed: int = 0,
+    ) -> None:
+        self.ops = [*ops, Op(cpu_s=1e-6, workers=1, row_bytes=0)]
+        self.trainer, self.budget, self.tuner = trainer, budget, tuner
+        self.now_s = 0.0
+        self.windows: list[Window] = []
+        self.decisions: list[tuple[float, list[Action]]] = []
+        self.lines: list[Line] = []
+        names = ["MapOp"] * len(ops) + ["BatchOp"]
+        self._pools = [
+            _Pool(op, f"{kind}(ID:{len(self.ops) + 1 - index})", op.workers, op.workers)
+            for index, (kind, op) in enumerate(zip(names, self.ops))
+        ]
+        self._cores = machine_cores or budget.cores
+        self.noise, self._random = noise, random.Random(seed)
+        self._order = itertools.count()
+        self._timers: list[tuple[float, int, Callable[[], None]]] = []
+        self._computing: list[tuple[float, int, Callable[[], None]]] = []
+        self._progress_s = 0.0  # the CPU time given so far to a task that always computes
+        self._totals: Counter[str] = Counter()
+        self._opened_s, self._epoch, self._epoch_steps = 0.0, 0, 0
+        self._starved_since: float | None = 0.0
+        self._after(INTERVAL_S, self._tick)
+        self._dispatch(0)
+
+    def run(self, seconds: float) -> list[Window]:
+        """Go on for `seconds`, and return the windows that closed meanwhile."""
+        end_s, first = self.now_s + seconds, len(self.windows)
+        while True:
+            speed = min(1.0, self._cores / (len(self._computing) or 1))
+            computed_s = math.inf
+            if self._computing:
+                computed_s = self.now_s + (self._computing[0][0] - self._progress_s) / speed
+            next_s = min(computed_s, self._timers[0][0], end_s)
+            self._progress_s += (next_s - self.now_s) * speed
+            self.now_s = next_s
+            if next_s == end_s:
+                return self.windows[first:]
+            heapq.heappop(self._computing if next_s == computed_s else self._timers)[2]()
+
+    def optimum(self) -> float:
+        """Steps a second that no settings can beat, from the true costs and with free hand-overs."""
+        batch, trainer = self.trainer.batch, self.trainer
+        cpu_s = trainer.cpu_s + batch * sum(op.cpu_s for op in self.ops)
+        rates = [self.budget.cores / cpu_s, 1 / (trainer.cpu_s + trainer.wait_s or 1e-9)]
+        for op in self.ops:
+            most = 1 if op.sequential else op.max_workers or math.inf
+            rates += [most / batch / (op.cpu_s + op.wait_s), op.served / batch / (op.wait_s or 1e-12)]
+        return min(rates)
+
+    def _after(self, seconds: float, then: Callable[[], None]) -> None:
+        heapq.heappush(self._timers, (self.now_s + seconds, next(self._order), then))
+
+    def _compute(self, seconds: float, then: Callable[[], None]) -> None:
+        heapq.heappush(self._computing, (self._progress_s + seconds, next(self._order), then))
+
+    def _jitter(self) -> float:
+        return self._random.lognormvariate(-(self.noise**2) / 2, self.noise) if self.noise else 1.0
+
+    def _chunk_rows(self, op: Op) -> int:
+        batch = self.trainer.batch
+        if op is self.ops[-1]:
+            return batch
+        rows = max(CHUNK_S, CHUNK_S_PER_WORKER * op.workers) / (op.cpu_s + op.wait_s)
+        rows = max(1.0, min(rows, CHUNK_BYTES / (op.row_bytes or 1)))
+        if rows >= batch:
+            return batch * min(64, int(rows / batch))
+        return next(size for size in range(int(rows), 0, -1) if batch % size == 0)
+
+    def _account(self, pool: _Pool) -> None:
+        pool.totals["occupancy"] += len(pool.ready) * (self.now_s - pool.changed_s)
+        if not pool.ready:
+            pool.totals["empty_s"] += self.now_s - pool.changed_s
+        pool.changed_s = self.now_s
+
+    def _take(self, index: int, most: int) -> int:
+        pool, taken = self._pools[index], 0
+        self._account(pool)
+        while pool.ready and taken < most:
+            rows = min(most - taken, pool.ready[0])
+            taken += rows
+            pool.ready[0] -= rows
+            if not pool.ready[0]:
+                pool.ready.popleft()
+        pool.totals["rows_taken"] += taken
+        self._dispatch(index)
+        return taken
+
+    def _dispatch(self, index: int) -> None:
+        pool = self._pools[index]
+        while pool.busy < min(pool.op.workers, pool.started) and len(pool.ready) < pool.op.depth:
+            if index and not self._pools[index - 1].ready:
+                return
+            rows = self._chunk_rows(pool.op)
+            if pool is self._pools[-1]:
+                pool.gathered += self._take(index - 1, rows - pool.gathered)
+                if pool.gathered < rows:
+                    return
+                pool.gathered = 0
+            elif index:
+                rows = self._take(index - 1, rows)
+            self._work(index, rows)
+
+    def _work(self, index: int, rows: int) -> None:
+        pool, began_s, jitter = self._pools[index], self.now_s, self._jitter()
+        op, chunk, cold = pool.op, [rows, 0], pool.cold > 0
+        pool.busy, pool.cold = pool.busy + 1, pool.cold - cold
+        pool.flight.append(chunk)
+        cpu_s = rows * op.cpu_s * jitter + cold * op.warm_up_s
+
+        def computed() -> None:
+            pool.waiting += 1
+            delay_s = (self.now_s - began_s) * cpu_s / (cpu_s + SUPERVISOR_S) - cpu_s
+            wait_s = rows * op.wait_s * jitter * max(1.0, pool.waiting / op.served)
+            self._after(wait_s + GAP_S - SUPERVISOR_S, lambda: finished(delay_s, cpu_s + delay_s + wait_s))
+
+        def finished(delay_s: float, busy_s: float) -> None:
+            totals = pool.totals
+            for prefix in ("", "cold_")[: 1 + cold]:
+                totals[prefix + "rows"] += rows
+                totals[prefix + "chunks"] += 1
+                totals[prefix + "busy_s"] += busy_s
+                totals[prefix + "cpu_s"] += cpu_s
+            totals["run_delay_s"] += delay_s
+            self._totals["supervisor_cpu_s"] += SUPERVISOR_S
+            pool.busy, pool.waiting, chunk[1] = pool.busy - 1, pool.waiting - 1, 1
+            self._account(pool)
+            while pool.flight and pool.flight[0][1]:
+                pool.ready.append(pool.flight.popleft()[0])
+            if pool is not self._pools[-1]:
+                self._dispatch(index + 1)
+            elif self._starved_since is not None:
+                self._step()
+            self._dispatch(index)
+
+        self._compute(cpu_s + SUPERVISOR_S, computed)
+
+    def _step(self) -> None:
+        if self._starved_since is None:
+            self._starved_since = self.now_s
+        if not self._pools[-1].ready:
+            return
+        self._totals["trainer_wait_s"] += self.now_s - self._starved_since
+        self._starved_since = None
+        self._take(-1 % len(self._pools), self.trainer.batch)
+        cpu_s, wait_s = (
+            seconds * self._jitter() ** 0.3 for seconds in (self.trainer.cpu_s, self.trainer.wait_s)
+        )
+        self._totals.update(steps=1, trainer_cpu_s=cpu_s)
+        self._compute(cpu_s, lambda: self._after(wait_s, self._stepped))
+
+    def _stepped(self) -> None:
+        self._epoch_steps += 1
+        if self._epoch_steps != self.trainer.epoch_steps:
+            return self._step()
+        self._close_window(epoch_end=True)
+        self._epoch, self._epoch_steps = self._epoch + 1, 0
+        return self._after(self.trainer.pause_s, self._step)
+
+    def _tick(self) -> None:
+        self._after(INTERVAL_S, self._tick)
+        if self._totals["steps"] or any(pool.busy or pool.totals["chunks"] for pool in self._pools):
+            self._close_window()
+
+    def _close_window(self, epoch_end: bool = False) -> None:
+        duration_s = max(1e-9, self.now_s - self._opened_s)
+        if self._starved_since is not None:
+            self._totals["trainer_wait_s"] += self.now_s - self._starved_since
+            self._starved_since = self.now_s
+        ops: list[OpWindow] = []
+        for pool in self._pools:
+            self._account(pool)
+            op, totals, pool.totals = pool.op, pool.totals, Counter()
+            empty_s, slot_bytes = totals.pop("empty_s", 0.0), self._chunk_rows(op) * op.row_bytes
+            totals["occupancy"] /= duration_s
+            ops.append(
+                OpWindow(
+                    pool.name,
+                    tuple(each.name for each in ops[-1:]),
+                    op.workers,
+                    op.depth,
+                    max_workers=op.max_workers,
+                    sequential=op.sequential,
+                    rows_per_step=self.trainer.batch,
+                    output_bytes=totals["rows"] * op.row_bytes,
+                    slot_bytes=slot_bytes,
+                    ring_bytes=slot_bytes * (min(op.depth, len(pool.ready)) + op.workers),
+                    worker_bytes=op.worker_bytes,
+                    starting=max(0, op.workers - pool.started),
+                    **totals,
+                )
+            )
+        window = Window(self._opened_s, duration_s, tuple(ops), self._epoch, epoch_end, **self._totals)
+        window = replace(
+            window, device_size=ops[-1].occupancy, device_capacity=ops[-1].depth, device_empty_s=empty_s
+        )
+        self._opened_s, self._totals = self.now_s, Counter()
+        self.windows.append(window)
+        if self.tuner:
+            actions, lines = self.tuner.observe(window, self.budget)
+            self.lines += lines
+            if actions:
+                self.decisions.append((self.now_s, actions))
+                self.apply(actions)
+
+    def apply(self, actions: list[Action]) -> None:
+        for action in actions:
+            index, pool = next(each for each in enumerate(self._pools) if each[1].name == action.op)
+            if action.setting == "prefetch_size":
+                pool.op.depth = action.new
+                self._dispatch(index)
+                continue
+            pool.op.workers, pool.started = action.new, min(pool.started, action.new)
+            for count in range(action.new - pool.started):
+                self._after((count + 1) * FORK_S, lambda index=index: self._forked(index))
+
+    def _forked(self, index: int) -> None:
+        pool = self._pools[index]
+        if pool.started < pool.op.workers:
+            pool.started, pool.cold = pool.started + 1, pool.cold + 1
+            self._dispatch(index)
+
+
+def rate(windows: list[Window]) -> float:
+    return sum(window.steps for window in windows) / sum(window.duration_s for window in windows)
+
+
+def invent(seed: int) -> Simulation:
+    """A pipeline at default settings on 2 to 128 cores, limited by its trainer, its cores or one op."""
+    draw = random.Random(seed)
+
+    def spread(low: float, high: float) -> float:
+        return low * (high / low) ** draw.random()
+
+    cores, batch, step_s = round(spread(2, 128)), draw.choice((16, 32, 64)), spread(0.012, 0.06)
+    row_s = step_s / batch  # a row's cost that keeps one worker busy at the trainer's pace
+    ops = []
+    for _ in range(draw.randint(1, 4)):
+        kind = draw.choices(
+            ("light", "computes", "waits", "both", "sequential", "capped"), (2, 4, 2, 2, 1, 1)
+        )[0]
+        op = Op(cpu_s=row_s * spread(0.01, 0.2), row_bytes=int(spread(1e3, 6e5)))
+        if kind in ("computes", "both"):
+            op.cpu_s = row_s * cores * spread(0.1, 1.2)
+        if kind in ("waits", "both", "capped"):
+            op.wait_s = row_s * spread(1, 40)
+        if kind == "sequential":
+            op = replace(op, workers=1, sequential=True, cpu_s=row_s * spread(0.1, 1.5))
+        if kind == "capped":
+            op.max_workers = draw.randint(4, 32)
+        op.warm_up_s = draw.choice((0, 0, 0.05, 0.3))
+        ops.append(op)
+    on_cpu = draw.choice((0.1, 0.3, 1.0))
+    trainer = Trainer(step_s * on_cpu, step_s * (1 - on_cpu), batch)
+    budget = Budget(cores, cores * 2**30, max(256, 16 * cores))
+    return Simulation(
+        ops, trainer, budget, Tuner("model", "auto", True), noise=draw.uniform(0.05, 0.3), seed=seed
+    )
+
+
+@dataclass(frozen=True)
+class Outcome:
+    reached: float  # the rate after at most three decisions, as a share of the optimum
+    late_decisions: int  # after it had time to settle
+    within_budget: bool
+
+
+def best_by_hand(seed: int, seconds: float) -> float:
+    """The best rate of a sweep over pools sized from the true costs, with rings too deep to matter."""
+    rates = []
+    for headroom in (1.0, 1.15, 1.4, 2.0):
+        run = invent(seed)
+        rows_s = run.optimum() * run.trainer.batch
+        for op in run.ops[:-1]:
+            op.workers = math.ceil(rows_s * (op.cpu_s + op.wait_s) * headroom)
+            op.workers, op.depth = min(op.workers, 1 if op.sequential else op.max_workers or op.workers), 128
+        run = Simulation(run.ops[:-1], run.trainer, run.budget, noise=run.noise, seed=seed)
+        run.ops[-1].depth = 8
+        run.run(seconds)
+        rates.append(rate(run.run(seconds)))
+    return max(rates)
+
+
+def trial(seed: int) -> Outcome:
+    run = invent(seed)
+    settled_s, measured_s = (max(least, steps / run.optimum()) for least, steps in ((14, 400), (4, 150)))
+    while len(run.decisions) < 3 and run.now_s < settled_s:
+        run.run(0.1)
+    tuner, run.tuner = run.tuner, None  # hold the settings still while they are measured
+    run.run(2)
+    measured = rate(run.run(measured_s))
+    reached = measured / run.optimum()
+    if reached < 0.95:  # no settings reach the bound where jitter meets a full machine
+        reached = measured / best_by_hand(seed, measured_s)
+    run.tuner = tuner
+    run.run(settled_s / 2)
+    decisions = len(run.decisions)
+    run.run(settled_s / 2)
+    within_budget = all(
+        sum(op.workers for op in window.ops) <= run.budget.processes
+        and sum(op.ring_bytes + op.workers * op.worker_bytes for op in window.ops) <= run.budget.memory_bytes
+        for window in run.windows
+    )
+    return Outcome(reached, len(run.decisions) - decisions, within_budget)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--pipelines", type=int, default=200)
+    parser.add_argument("--seed", type=int, help="show the log of this one pipeline")
+    arguments = parser.parse_args()
+    if arguments.seed is not None:
+        run = invent(arguments.seed)
+        print(run.budget, run.trainer, *run.ops, sep="\n")
+        while run.now_s < 30:
+            seen = len(run.lines)
+            if windows := run.run(2):
+                print(f"{run.now_s:4.0f} s: {rate(windows) / run.optimum():.0%} of the optimum")
+            print("".join(f"    {line.text}\n" for line in run.lines[seen:]), end="")
+        return
+    outcomes = [trial(seed) for seed in range(arguments.pipelines)]
+    missed = {seed: round(each.reached, 2) for seed, each in enumerate(outcomes) if each.reached < 0.95}
+    reached = len(outcomes) - len(missed)
+    print(f"Simulated: {reached} of {len(outcomes)} reach 95% of the optimum in three decisions")
+    print("missed:", missed)
+    print("moved after settling:", [seed for seed, each in enumerate(outcomes) if each.late_decisions])
+    print("over a budget:", [seed for seed, each in enumerate(outcomes) if not each.within_budget])
+
+
+if __name__ == "__main__":
+    main()
