@@ -65,7 +65,7 @@ class ToType(TypeCast):
 class Decode(Transform):
     """Turn an image file's bytes into RGB uint8 of shape (H, W, 3), or into a PIL image.
 
-    Alpha is dropped, EXIF orientation is ignored, and an image of over 2**28 pixels is refused.
+    Alpha is dropped, EXIF orientation is ignored (but for TIFF), and over 2**28 pixels are refused.
     """
 
     def __init__(self, to_pil: bool = False) -> None:

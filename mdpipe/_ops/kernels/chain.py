@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -27,10 +28,12 @@ def _keep_heap_warm() -> None:
 class Chain:
     """Consecutive built-in transforms, compiled."""
 
-    def __init__(self, steps: Sequence[tuple[int, Step]]) -> None:
-        """Each step comes with the salt of its draws."""
-        self._salts = [salt for salt, _ in steps]
-        self.steps = [step for _, step in steps]
+    def __init__(self, steps: list[Step]) -> None:
+        self.steps = steps
+        # One stream serves all steps, each with its own stretch: a stream each costs more than a small tile.
+        ends = list(itertools.accumulate((step.draws for step in steps), initial=0))
+        self.draws = ends[-1]
+        self._stretches = list(itertools.starmap(slice, itertools.pairwise(ends)))
 
     def prepare(self) -> None:
         """Import what the steps need, without running any."""
@@ -42,11 +45,8 @@ class Chain:
         if not self.steps or not len(columns[0]):
             return columns
         _keep_heap_warm()
-        nothing = np.empty((len(columns[0]), 0))
-        uniforms = [
-            draws.fork(salt).uniform(step.draws) if step.draws else nothing
-            for salt, step in zip(self._salts, self.steps)
-        ]
+        drawn = draws.fork(0).uniform(self.draws) if self.draws else np.empty((len(columns[0]), 0))
+        uniforms = [drawn[:, stretch] for stretch in self._stretches]
         columns = [stack_small(column) for column in columns]
         dense = len(columns) == 1 and self._ends_dense(columns[0])
         return _Pass(self.steps, uniforms, allocate if dense else None).run(columns)

@@ -15,21 +15,18 @@ from mdpipe._ops.kernels.step import F32, U8, Array, Step, Uniforms
 from mdpipe._ops.kernels.tone import Pointwise, Tone
 
 
-def fuse(steps: list[Step]) -> list[tuple[int, Step]]:
-    """Each step comes back with its place among the originals, so fusing changes no draw."""
-    placed = list(enumerate(steps))
+def fuse(steps: list[Step]) -> list[Step]:
+    """A fused step takes as many draws as its parts did, so fusing changes no draw."""
     for join in (_join_tones, _join_resizes):
-        fused: list[tuple[int, Step]] = []
-        for place, step in placed:
-            joined = join(fused[-1][1], step) if fused else None
+        fused: list[Step] = []
+        for step in steps:
+            joined = join(fused[-1], step) if fused else None
             if joined is not None:
-                fused[-1] = (place, joined)
+                fused[-1] = joined
             else:
-                fused.append(
-                    (place, Tone([step]) if isinstance(step, Pointwise) and step.starts_tone else step)
-                )
-        placed = fused
-    return placed
+                fused.append(Tone([step]) if isinstance(step, Pointwise) and step.starts_tone else step)
+        steps = fused
+    return steps
 
 
 def _join_tones(first: Step, second: Step) -> Step | None:

@@ -15,6 +15,10 @@ from mdpipe._ops.kernels.step import F32, U8, Array, Step, Uniforms
 LARGE_PLANE = 96 * 96
 
 
+def _planes(x: Array) -> Array:
+    return x.swapaxes(-1, -2).swapaxes(-2, -3)
+
+
 class Pointwise(Step):
     starts_tone: ClassVar[bool] = True
     transposes: ClassVar[bool] = False
@@ -112,7 +116,7 @@ class ChannelsFirst(Pointwise):
 
     def apply(self, x: Array, u: Uniforms, allocate: Allocate) -> Array:
         self.check_image(x)
-        return x if x.ndim == 3 else np.moveaxis(x, -1, -3)
+        return x if x.ndim == 3 else _planes(x)
 
 
 @dataclass
@@ -125,7 +129,7 @@ class ToTensor(Pointwise):
 
     def apply(self, x: Array, u: Uniforms, allocate: Allocate) -> Array:
         self.check_image(x)
-        planes = x[:, None] if x.ndim == 3 else np.moveaxis(x, -1, -3)
+        planes = x[:, None] if x.ndim == 3 else _planes(x)
         exact = np.float64 if self.dtype == np.float64 else np.float32
         out = allocate(planes.shape, self.dtype)
         np.divide(planes, exact(255), out=out, dtype=exact, casting="unsafe")

@@ -35,7 +35,7 @@ class Transform(Recorded):
             results = self._call_members(columns)
         else:
             chain = self._chain
-            draws = eager_draws() if any(step.draws for step in chain.steps) else _NO_DRAWS
+            draws = eager_draws() if chain.draws else _NO_DRAWS
             outputs = chain.run([[column] for column in columns], draws, np.empty)
             results = tuple(_owned(rows_of(output)[0], columns) for output in outputs)
         return results[0] if len(results) == 1 else results

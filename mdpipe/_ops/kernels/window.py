@@ -150,10 +150,10 @@ class RandomFlip(Flip):
     def images(self, x: Array, u: Uniforms, allocate: Allocate) -> Array:
         if len(x) == 1:
             return super().images(x, u, allocate) if u[0, 0] < self.prob else x
-        chosen = np.flatnonzero(u[:, 0] < self.prob)
+        (chosen,) = (u[:, 0] < self.prob).nonzero()
         if not len(chosen):
             return x
         out = allocate(x.shape, x.dtype)
         out[...] = x
-        out[chosen] = super().images(x[chosen], u, np.empty)
+        out[chosen] = super().images(x.take(chosen, axis=0), u, np.empty)
         return out
