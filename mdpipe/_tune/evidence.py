@@ -26,6 +26,7 @@ class Evidence:
     run: Window | None = None  # every window so far, as one
     partial: Window | None = None
     unsettled: bool = True  # the next sample is a transient
+    settled_s: float = 0.0  # until then, chunks that began under other settings may finish
     epoch_samples: int = 0
 
     def add(self, window: Window, whole_epoch: bool = False) -> Evidence:
@@ -34,7 +35,8 @@ class Evidence:
         now = self if settings == self.settings else self.restarted(settings)
         run = merge([self.run, window]) if self.run else window
         now = replace(now, run=run)
-        if any(op.starting or _warms_up(op, whole) for op, whole in zip(window.ops, run.ops)):
+        warming = any(op.starting or _warms_up(op, whole) for op, whole in zip(window.ops, run.ops))
+        if warming or window.start_s + window.duration_s < now.settled_s:
             return replace(now, partial=None, unsettled=True, epoch_samples=now.epoch_samples + 1)
         sample = merge([now.partial, window]) if now.partial else window
         if not sample.steps:
@@ -52,7 +54,10 @@ class Evidence:
         return now
 
     def restarted(self, settings: Settings) -> Evidence:
-        return replace(self, samples=(), settings=settings, partial=None, unsettled=True)
+        chunk_s = [gauges.ratio(op.busy_s, op.chunks) for each in self.samples[-3:] for op in each.ops]
+        end_s = self.run.start_s + self.run.duration_s if self.run else 0.0
+        settled_s = end_s + 1.5 * max(chunk_s, default=0.0)
+        return replace(self, samples=(), settings=settings, partial=None, unsettled=True, settled_s=settled_s)
 
     def steady(self) -> list[Window]:
         """The samples, without those in which the trainer went away to validate, save or compile."""

@@ -9,11 +9,13 @@ from typing import Literal
 
 from mdpipe._tune.actions import DEPTH, WORKERS, Action, Key
 from mdpipe._tune.costs import Costs, OpCost, differs
+from mdpipe._tune.evidence import settings_of
 from mdpipe._tune.moves import NOTICED_WAIT
 from mdpipe._tune.sizing import HEADROOM, Bound
 
 _FIRST_RETRY_S = 30.0
 _LAST_RETRY_S = 3600.0
+_DOUBLING_S = 2.0
 _CONGESTED = 1.25
 
 
@@ -40,18 +42,22 @@ class Lessons:
                 kept[key] = replace(bound, step_s=cost.step_s)
                 continue
             changed = cost.load > 0.3 and differs(bound.step_s, cost.step_s, 1.4)
-            if now_s < bound.until_s and not changed and costs.rate > 0.7 * bound.rate:
+            if changed or costs.rate < 0.7 * bound.rate:
+                continue
+            if now_s < bound.until_s:
                 kept[key] = bound
+            elif bound.high and settings_of(costs.window)[key] >= bound.high:
+                # A retry only doubles, to spare a service that may still be at its limit.
+                kept[key] = replace(bound, high=2 * bound.high, until_s=now_s + _DOUBLING_S)
         return replace(self, bounds=kept)
 
     def with_bounds(self, bounds: Mapping[Key, Bound]) -> Lessons:
         return replace(self, bounds={**self.bounds, **bounds})
 
-    def with_ceilings(self, highs: Mapping[Key, int], costs: Costs, before: Costs | None) -> Lessons:
+    def with_ceilings(self, highs: Mapping[Key, int], costs: Costs) -> Lessons:
         until_s = _end_s(costs) + min(_LAST_RETRY_S, _FIRST_RETRY_S * 4 ** min(self.failures, 8))
-        step_s = {cost.op.name: cost.step_s for cost in before.ops} if before else {}
         bounds = {
-            key: Bound(min(high, self.bounds.get(key, Bound()).low), high, step_s.get(key[0]), 0.0, until_s)
+            key: Bound(min(high, self.bounds.get(key, Bound()).low), high, until_s=until_s)
             for key, high in highs.items()
         }
         return replace(self.with_bounds(bounds), failures=self.failures + 1)
@@ -75,18 +81,19 @@ def check(trial: Trial, costs: Costs, lessons: Lessons) -> tuple[Lessons, list[A
     """What was learnt, the correction if one is due, and the trial of that correction if it needs one."""
     before = trial.before
     gained = costs.rate / before.rate - 1
-    if trial.kind in ("give back", "knee"):
+    if trial.kind == "knee":
+        return _check_knee(trial, costs, lessons)
+    if trial.kind == "give back":
         return _check_cut(trial, costs, lessons, gained)
     grown = [action for action in trial.actions if action.new > action.old]
     if drifted(before, costs, frozenset(action.op for action in grown if action.setting == WORKERS)):
         return lessons, [], None
     waits_less = costs.waited < 0.7 * before.waited and gained > -0.03
-    if not waits_less and gained < max(0.02, min(0.1, trial.gain / 4)):
-        highs = {(action.op, action.setting): action.old for action in grown}
-        if trial.kind == "resize":
-            highs = {key: high for key, high in highs.items() if key[1] == WORKERS}
+    if not waits_less and gained < max(0.02, min(0.15, trial.gain / 4)):
+        blamed = [action for action in grown if trial.kind == "probe" or action.setting == WORKERS]
+        highs = {(action.op, action.setting): action.old for action in blamed}
         reason = f"the last change did not pay: from {before.rate:.1f} to {costs.rate:.1f} steps a second"
-        return lessons.with_ceilings(highs, costs, before), _undone(trial, reason), None
+        return lessons.with_ceilings(highs, costs), _undone(trial, reason), None
     if trial.kind == "probe":
         return (
             lessons.with_bounds({(a.op, a.setting): Bound(a.new, rate=costs.rate) for a in grown}),
@@ -94,8 +101,8 @@ def check(trial: Trial, costs: Costs, lessons: Lessons) -> tuple[Lessons, list[A
             None,
         )
     if cuts := _cuts_to_knee(grown, before, costs):
-        highs = {(cut.op, cut.setting): cut.new for cut in cuts}
-        return lessons.with_ceilings(highs, costs, None), cuts, Trial("knee", tuple(cuts), costs)
+        highs = {(cut.op, WORKERS): cut.new for cut in cuts if cut.setting == WORKERS}
+        return lessons.with_ceilings(highs, costs), cuts, Trial("knee", tuple(cuts), costs)
     return lessons, [], None
 
 
@@ -103,20 +110,20 @@ def _check_cut(
     trial: Trial, costs: Costs, lessons: Lessons, gained: float
 ) -> tuple[Lessons, list[Action], None]:
     before, by_name = trial.before, _by_name(costs)
+    reason = f"the last cut cost speed: from {before.rate:.1f} to {costs.rate:.1f} steps a second"
     culprits = [cut for cut in trial.actions if cut.setting == WORKERS and by_name[cut.op].load > 0.7]
     if before.waited < NOTICED_WAIT:
         hurt = costs.waited > before.waited + NOTICED_WAIT
         culprits = culprits or [cut for cut in trial.actions if cut.setting == DEPTH] or list(trial.actions)
     else:
         hurt = bool(culprits) and gained < -0.04
-    if not hurt or (trial.kind != "knee" and drifted(before, costs)):
+    if not hurt or drifted(before, costs):
         return lessons, [], None
     # The next try goes half as far.
     floors = {
         (cut.op, cut.setting): Bound(math.ceil(math.sqrt(cut.old * cut.new)), rate=costs.rate)
         for cut in culprits
     }
-    reason = f"the last cut cost speed: from {before.rate:.1f} to {costs.rate:.1f} steps a second"
     return lessons.with_bounds(floors), _undone(replace(trial, actions=tuple(culprits)), reason), None
 
 
@@ -132,7 +139,22 @@ def _cuts_to_knee(grown: list[Action], before: Costs, costs: Costs) -> list[Acti
                     f"rows take {slowdown:.1f} times as long in the larger pool: something shared limits it"
                 )
                 cuts.append(Action(action.op, WORKERS, action.new, knee, reason))
+                if (depth := new[action.op].op.depth) > max(knee, old[action.op].op.depth):
+                    cuts.append(Action(action.op, DEPTH, depth, max(knee, old[action.op].op.depth), reason))
     return cuts
+
+
+def _check_knee(trial: Trial, costs: Costs, lessons: Lessons) -> tuple[Lessons, list[Action], None]:
+    """If workers were queueing, rows are quicker again now. If they are not, the cost itself had risen."""
+    old, new = _by_name(trial.before), _by_name(costs)
+    mistaken = {
+        cut.op
+        for cut in trial.actions
+        if cut.setting == WORKERS and new[cut.op].step_s > old[cut.op].step_s * (cut.new / cut.old) ** 0.7
+    }
+    undone = _undone(trial, "rows are not quicker in the smaller pool, so the cut cost speed")
+    bounds = {key: bound for key, bound in lessons.bounds.items() if key[0] not in mistaken}
+    return replace(lessons, bounds=bounds), [action for action in undone if action.op in mistaken], None
 
 
 def _undone(trial: Trial, reason: str) -> list[Action]:

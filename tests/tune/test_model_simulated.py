@@ -103,6 +103,8 @@ def test_growth_stops_where_a_shared_service_does(served, most):
     assert served <= limited.workers <= most
     assert rate(run.run(4)) > 0.93 * run.optimum()
     assert "more workers did not speed up MapOp(ID:3)" in run.tuner.explain()
+    assert max(each.ops[0].workers for each in run.run(100)) <= 2 * most
+    assert len(run.decisions) <= 4
 
 
 def test_a_lifted_service_limit_is_found_by_a_later_retry():
