@@ -156,6 +156,7 @@ def test_files_are_found_by_path_glob_or_folder(tmp_path):
         '"a","b","c"\n"1,5","x","y"\n"2,5","z",""\n',
         'a, b, c\n"1,5", "x", y\n"2,5", z, \n',
         "a ;b ;c ;\n1,5;x;y;\n2,5;z;;\n",
+        'a;b;"c\n"\r1,5;x;y\r2,5;z;\r',
         "a;b;c\n1,5;x;y;\n2,5;z;;\n",
         "a;b;c\n1,5;x;y\n;;\n  \n2,5;z;\n;;\n",
         "Results for May\na;b;c\n1,5;x;y\n2,5;z;\n",

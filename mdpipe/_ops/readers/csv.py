@@ -110,9 +110,8 @@ class CsvReader(LineReader):
                 first = f"{files[0].path} has {list(self.columns)}"
                 raise ValueError(f"{file.path} has the columns {list(layout.names)}, but {first}")
         if len(kinds) > len(self.columns):
-            raise ValueError(
-                f"column_defaults has {len(kinds)} values, but {files[0].path} has the columns {list(self.columns)}"
-            )
+            found = f"{files[0].path} has the columns {list(self.columns)}"
+            raise ValueError(f"column_defaults has {len(kinds)} values, but {found}")
         self._kinds = dict(zip(self.columns, itertools.chain(kinds, itertools.repeat(str))))
         super().__init__(texts, (delimiter, [kind.__name__ for kind in kinds], names, skip_rows, encoding))
 

@@ -131,7 +131,9 @@ class TextFile:
             raise ValueError(f"{file.path} is a tar archive, not text; unpack it first")
         self._encoding = _encoding_of(head, encoding)
         text = head.decode(self._encoding, "replace")
-        self._ends_in_cr = "\r" in text[:-1] and "\n" not in text
+        text = text.replace("\r\r\n", "\n").replace("\r\n", "\n")[:-1]
+        # Excel for Mac ends rows with a carriage return, and lines inside a cell with a line feed.
+        self._ends_in_cr = text.count("\r") > text.count("\n")
         self._recoded = self._encoding != "utf-8" or self._ends_in_cr
         self.seekable = not (compressed or self._recoded)
 
