@@ -197,6 +197,11 @@ def test_csv_options_settle_what_is_ambiguous(put):
     assert stream_rows(as_csv(put("a,b\n"))) == []
 
 
+@pytest.mark.parametrize("length", range(8186, 8194))
+def test_a_header_that_ends_near_a_buffers_end_in_utf16(put, length):
+    assert stream_rows(as_csv(put(("a," + "b" * (length - 3) + "\n1,2\n").encode("utf-16")))) == [("1", "2")]
+
+
 def test_csv_files_are_matched_by_column_name(put):
     assert stream_rows(as_csv(put("a,b\n1,x\n", "b;a\ny;2\n"), kinds=[int])) == [(1, "x"), (2, "y")]
     with pytest.raises(ValueError, match=r"file1 has the columns \['a', 'c'\], but .*file0"):

@@ -79,6 +79,7 @@ class _AsUtf8(io.RawIOBase):
     def __init__(self, stream: IO[bytes], encoding: str, newline: str | None) -> None:
         codecs.register_error("mdpipe.mark", _mark_undecodable)
         self._text = io.TextIOWrapper(stream, encoding, "mdpipe.mark", newline)
+        self._ready = b""
 
     def readable(self) -> bool:
         return True
@@ -88,8 +89,8 @@ class _AsUtf8(io.RawIOBase):
         super().close()
 
     def readinto(self, buffer: Any) -> int:
-        # The buffered reader above never asks for less than its own buffer, so one character always fits.
-        data = self._text.read(len(buffer) // 4).encode(errors="surrogateescape")
+        ready = self._ready or self._text.read(len(buffer)).encode(errors="surrogateescape")
+        data, self._ready = ready[: len(buffer)], ready[len(buffer) :]
         buffer[: len(data)] = data
         return len(data)
 
@@ -147,7 +148,8 @@ class TextFile:
             yield
         except Exception as error:
             damaged = (
-                isinstance(error, OSError | EOFError | zlib.error) or type(error).__name__ == "LZMAError"
+                isinstance(error, OSError | EOFError | UnicodeError | zlib.error)
+                or type(error).__name__ == "LZMAError"
             )
             if not damaged or self.file.path in str(error):
                 raise
