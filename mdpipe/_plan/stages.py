@@ -1,0 +1,299 @@
+"""The tasks of an op with a pool: given out in order, finished in any, and published in order."""
+
+from __future__ import annotations
+
+import heapq
+from abc import abstractmethod
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+from mdpipe._plan.errors import Failure
+from mdpipe._plan.graph import Node, Settings
+from mdpipe._plan.streams import END, Chunk, End, Inbox, Item, Slice, Stream
+from mdpipe._plan.work import Outcome, PassId, Work
+
+MAX_WINDOW_RESULTS = 2048
+MIN_ROWS_FOR_SHARE = 100  # the share of bad rows is judged on at least this many
+
+
+class Task:
+    """Units of one stream. Its input stays intact until its outcome is in, so it can be redone."""
+
+    __slots__ = (
+        "careful", "detail", "inputs", "nbytes", "next", "order", "outcome",
+        "owner", "poison", "slices", "stream", "strikes", "units",
+    )  # fmt: skip
+
+    def __init__(
+        self, stream: Pooled, order: int, units: Sequence[int], inputs: list[list[Slice]], detail: Any = None
+    ) -> None:
+        self.stream = stream
+        self.order = order
+        self.units = units
+        self.inputs = inputs
+        self.detail = detail
+        self.next: Task | None = None
+        self.outcome: Outcome | None = None
+        self.slices: list[Slice] = []
+        self.nbytes = 0
+        self.owner: int | None = None  # the worker that has its block open
+        self.careful = False
+        self.poison: dict[int, str] | None = None
+        self.strikes: dict[int, int] | None = None
+
+    def __lt__(self, other: Task) -> bool:
+        return self.order < other.order
+
+    def work(self, slot: Any = None) -> Work:
+        stream, stage = self.stream, self.stream.stage
+        inputs = [[each.piece() for each in port] for port in self.inputs]
+        return Work(
+            stream.seed, stream.pass_id, self.units, inputs, stream.max_rows(self), stage.max_bytes,
+            stage.max_s, slot, self.detail, self.careful, self.poison,
+        )  # fmt: skip
+
+    def drop_inputs(self) -> None:
+        for port in self.inputs:
+            for each in port:
+                each.drop()
+        self.inputs = []
+
+
+class Stage:
+    """One op's streams, which share its pool and its ring. A back end sets the sizes."""
+
+    def __init__(self, node: Node, settings: Settings, free: Callable[[Chunk], None]) -> None:
+        self.node = node
+        self.settings = settings
+        self.free = free
+        self.streams: list[Pooled] = []
+        self.depth = node.depth or 1
+        self.chunk_units = 1
+        self.max_bytes = 64 << 20
+        self.max_s = 1.0
+        self.max_window_bytes = 64 << 20
+        self.ready = 0  # results that can be delivered in order: the ring's occupancy
+        self.window = 0  # results that finished behind a straggler
+        self.window_bytes = 0
+        self.rows_taken = 0
+        self.changed = False  # a pass began or ended, which other stages may be waiting for
+
+    def next_task(self, worker: int) -> Task | None:
+        later = sum([stream.ready for stream in self.streams]) if len(self.streams) > 1 else None
+        for stream in self.streams:
+            # Results of a later pass must not block the pass that is being read.
+            later = 0 if later is None else later - stream.ready
+            if self.ready - later >= self.depth:
+                return None
+            task = stream.next_task(worker)
+            if task is not None or stream.has_work():
+                return task
+        return None
+
+    def is_urgent(self, task: Task) -> bool:
+        """Whether the op's consumer can get nothing until this task is done."""
+        return task is task.stream.head and task.stream is self.streams[0] and not task.stream.ready
+
+    def disown(self, worker: int) -> None:
+        for stream in self.streams:
+            for task in stream.pending:
+                if task.owner == worker:
+                    task.owner = None
+
+    def units_from(self, position: int) -> int:
+        """The size of a chunk that starts there and does not straddle a batch."""
+        size, align = self.chunk_units, self.node.align
+        return (
+            size - size % align - position % align if size >= align else min(size, align - position % align)
+        )
+
+
+class Pooled(Stream):
+    def __init__(
+        self, stage: Stage, seed: int, pass_id: PassId, inputs: list[Stream], note: Callable[[Any], None]
+    ) -> None:
+        self.stage = stage
+        self.node = stage.node
+        self.seed = seed
+        self.pass_id = pass_id
+        self.inboxes = [Inbox(stream) for stream in inputs]
+        self.note = note
+        self.head: Task | None = None
+        self.pending: list[Task] = []  # a heap of tasks to give out again
+        self.ready = 0
+        self.abandoned = False  # nobody wants the tasks that are still running
+        self.end: End | Failure | None = None  # set once no new task will be cut
+        self._tail: Task | None = None
+        self._output: deque[Slice] = deque()
+        self.seen = 0
+        self._bad: list[Failure] = []
+        stage.changed = True
+        stage.streams.append(self)
+        stage.streams.sort(key=lambda stream: stream.pass_id)
+
+    @abstractmethod
+    def cut(self) -> Task | None:
+        """The next new task, if its input is there. Sets `end` when there will be none."""
+
+    @abstractmethod
+    def remainder(self, task: Task, outcome: Outcome) -> Task | None:
+        """What a task left undone."""
+
+    @abstractmethod
+    def publish(self, task: Task, outcome: Outcome) -> tuple[list[Slice], int]:
+        """In order: note the result, and return the rows to pass on and the count of rows tried."""
+
+    def resize(self, task: Task) -> None:
+        """Fit a task that is given out again to the present chunk size."""
+
+    def max_rows(self, task: Task) -> int:
+        return self.stage.chunk_units
+
+    def has_work(self) -> bool:
+        return self.end is None or bool(self.pending)
+
+    def next_task(self, worker: int) -> Task | None:
+        stage = self.stage
+        full = stage.window_bytes > stage.max_window_bytes or stage.window > MAX_WINDOW_RESULTS
+        if self.pending:
+            return self._next_pending(worker, full)
+        if self.end is not None or (full and self.head is not None):
+            return None
+        return self._cut_next()
+
+    def _cut_next(self) -> Task | None:
+        task = self.cut()
+        self.stage.changed |= self.end is not None
+        if task is not None:
+            if self.head is None or self._tail is None:
+                self.head = task
+            else:
+                self._tail.next = task
+            self._tail = task
+        return task
+
+    def _next_pending(self, worker: int, full: bool) -> Task | None:
+        first = self.pending[0]
+        if first is self.head and first.owner is None:
+            self.stage.disown(worker)
+            task: Task | None = first
+        else:
+            task = next((each for each in self.pending if each.owner == worker), None)
+            task = task or min((each for each in self.pending if each.owner is None), default=None)
+        if full and task is not self.head:
+            return None
+        if task is None:
+            return self._cut_next() if self.end is None else None
+        self.pending.remove(task)
+        heapq.heapify(self.pending)
+        self.resize(task)
+        return task
+
+    def insert_after(self, task: Task, rest: Task) -> None:
+        rest.next, task.next = task.next, rest
+        rest.careful, rest.poison, rest.strikes = task.careful, task.poison, task.strikes
+        if task is self._tail:
+            self._tail = rest
+        heapq.heappush(self.pending, rest)
+
+    def put_back(self, task: Task) -> None:
+        if self.abandoned:
+            task.drop_inputs()
+        else:
+            heapq.heappush(self.pending, task)
+
+    def finish(self, task: Task, outcome: Outcome, worker: int) -> None:
+        free = self.stage.free
+        task.slices = [Slice(Chunk(*chunk, free), 0, chunk[0]) for chunk in outcome.chunks]
+        rest = None if self.abandoned or outcome.failure else self.remainder(task, outcome)
+        task.drop_inputs()
+        if self.abandoned:
+            for each in task.slices:
+                each.drop()
+            return
+        if rest is not None:
+            rest.owner = None if rest.owner is None else worker
+            self.insert_after(task, rest)
+        task.outcome = outcome
+        task.nbytes = sum([chunk[1] for chunk in outcome.chunks])
+        self.stage.window += 1
+        self.stage.window_bytes += task.nbytes
+        if not self.stage.settings.ordered and outcome.failure is None:
+            self._release(task, outcome)
+        while (head := self.head) is not None and head.outcome is not None:
+            self.head = head.next
+            if head.nbytes >= 0:
+                self._release(head, head.outcome)
+
+    def _release(self, task: Task, outcome: Outcome) -> None:
+        self.stage.window -= 1
+        self.stage.window_bytes -= task.nbytes
+        task.nbytes = -1
+        slices, tried = self.publish(task, outcome)
+        task.slices = []
+        self.seen += tried
+        if slices:
+            slices[-1].ticket = self, sum([each.rows for each in slices])
+            self._output.extend(slices)
+            self.ready += 1
+            self.stage.ready += 1
+        for bad in outcome.bad:
+            self.note(bad)
+            self._bad.append(bad)
+            if len(self._bad) > self.stage.settings.max_bad_share * max(self.seen, MIN_ROWS_FOR_SHARE):
+                self.stop(self._too_many_bad())
+                return
+        if outcome.failure is not None:
+            self.stop(outcome.failure)
+
+    def _too_many_bad(self) -> Failure:
+        share = self.stage.settings.max_bad_share
+        cause = (
+            f"{len(self._bad)} of {self.seen} rows were bad, more than the share of {share:g} that "
+            f"config.set_max_bad_row_share allows. The last: {self._bad[-1].cause}"
+        )
+        return replace(self._bad[-1], cause=cause)
+
+    def stop(self, end: End | Failure) -> None:
+        """End the stream after what has been published, and give up the rest."""
+        self.end = end
+        self.abandoned = True
+        for task in self.pending:
+            task.drop_inputs()
+        self.pending = []
+        while (head := self.head) is not None:
+            self.head = head.next
+            if head.outcome is not None and head.nbytes >= 0:
+                self.stage.window -= 1
+                self.stage.window_bytes -= head.nbytes
+                for each in head.slices:
+                    each.drop()
+        for inbox in self.inboxes:
+            inbox.close()
+
+    def taken(self, rows: int) -> None:
+        self.ready -= 1
+        self.stage.ready -= 1
+        self.stage.rows_taken += rows
+
+    def pull(self) -> Item | None:
+        if self._output:
+            return self._output.popleft()
+        if self.head is not None:
+            return None
+        if self.end is END and 0 < self.seen == len(self._bad) and self.stage.settings.max_bad_share < 1:
+            return self._too_many_bad()
+        return self.end
+
+    def close(self) -> None:
+        self.stop(END)
+        while self._output:
+            self._output.popleft().drop()
+        if self in self.stage.streams:
+            self.stage.streams.remove(self)
+            self.stage.changed = True
+
+    def settled(self) -> bool:
+        return all(inbox.stream.settled() for inbox in self.inboxes)
