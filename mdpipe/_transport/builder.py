@@ -1,0 +1,174 @@
+"""From the values that a function returns to columns. A row's type never depends on its neighbours."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from mdpipe._transport import objects
+from mdpipe._transport.columns import Blobs, Column, Dense, Ragged, as_text
+
+_NUMBERS = {int: np.dtype(np.int64), float: np.dtype(np.float64), bool: np.dtype(np.bool_)}
+
+
+class RowTooLarge(ValueError):
+    def __init__(self, nbytes: int, limit: int) -> None:
+        super().__init__(
+            f"a value of {nbytes:,} bytes is over the limit of {limit:,} a row; "
+            "config.set_max_row_bytes raises it"
+        )
+
+    def __reduce__(self) -> Any:
+        return ValueError, self.args
+
+
+class Verbatim:
+    """Marks a value that must arrive as it is, though it could stand for an array."""
+
+    __slots__ = ("value",)
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+
+class _Frame(bytes):
+    """A value that is already pickled."""
+
+
+def as_array(value: Any) -> NDArray[Any] | None:
+    """The array that a value stands for, as in MindSpore, if no information is lost that way."""
+    kind = type(value)
+    if kind is np.ndarray or kind is np.memmap:
+        return None if value.dtype.hasobject or not value.dtype.itemsize else np.asarray(value)
+    if isinstance(value, np.generic):
+        return None if isinstance(value, str | bytes) else as_array(np.asarray(value))
+    if kind not in _NUMBERS and kind is not complex and kind is not list and kind is not tuple:
+        return None
+    leaf = value
+    while type(leaf) in (list, tuple) and leaf:
+        leaf = leaf[0]
+    if not isinstance(leaf, int | float | complex | str | list | tuple | np.generic | np.ndarray):
+        return None
+    try:
+        array = np.array(value)
+    except (ValueError, TypeError, RuntimeError):  # ragged, or holding something else
+        return None
+    if array.dtype.kind == "U":
+        return array if array.tolist() == value else None  # NumPy turns numbers beside text into text
+    if array.dtype.kind == "f" and array.size and isinstance(leaf, int) and abs(array).max() >= 2**53:
+        return None
+    return None if array.dtype.kind in "OS" else array
+
+
+class ColumnBuilder:
+    """Takes a snapshot of each value as it comes, since a function may reuse what it returned.
+
+    While rows are arrays of one shape and dtype they go straight into one array from `allocate`.
+    """
+
+    def __init__(
+        self,
+        expected: int,
+        allocate: Callable[[tuple[int, ...], np.dtype[Any]], NDArray[Any]],
+        max_bytes: int,
+        max_row_bytes: int,
+    ) -> None:
+        self.rows = 0
+        self._expected = expected
+        self._allocate = allocate
+        self._max_bytes = max_bytes
+        self._max_row_bytes = max_row_bytes
+        self._dense: NDArray[Any] = np.empty(0)
+        self._room = 0  # rows that the dense array can hold; 0 once the rows differ
+        self._shape: tuple[int, ...] = ()
+        self._dtype: Any = None
+        self._scalar: type | None = None
+        self._row_bytes = 0
+        self._mixed: list[Any] = []
+
+    def append(self, value: Any) -> int:
+        """Returns the bytes added."""
+        kind, row = type(value), self.rows
+        if row < self._room and (
+            (kind is self._scalar and (kind is not int or -(2**63) <= value < 2**63))
+            or (kind is np.ndarray and value.shape == self._shape and value.dtype == self._dtype)
+        ):
+            self._dense[row] = value
+            self.rows = row + 1
+            return self._row_bytes
+        array = None if kind is str or kind is bytes else as_array(value)
+        if array is None:
+            entry = value
+            if kind not in (str, np.str_, bytes):
+                entry = _Frame(objects.dump(value.value if kind is Verbatim else value))
+            return self._append_mixed(entry, len(entry))
+        self._check(array.nbytes)
+        if not row:
+            self._shape, self._dtype, self._row_bytes = array.shape, array.dtype, array.nbytes
+            plain = kind is array.dtype.type and array.dtype.kind in "biufc"
+            self._scalar = kind if plain or (kind in _NUMBERS and _NUMBERS[kind] == array.dtype) else None
+            self._room = max(1, min(self._expected, self._max_bytes // max(array.nbytes, 1)))
+            self._dense = self._allocate((self._room, *array.shape), array.dtype)
+        if row < self._room and array.shape == self._shape and array.dtype == self._dtype:
+            self._dense[row] = array
+            self.rows = row + 1
+            return array.nbytes
+        return self._append_mixed(array if kind is list else array.copy(), array.nbytes)
+
+    def _check(self, nbytes: int) -> None:
+        if nbytes > self._max_row_bytes:
+            raise RowTooLarge(nbytes, self._max_row_bytes)
+
+    def _append_mixed(self, entry: Any, nbytes: int) -> int:
+        self._check(nbytes)
+        if self._room:
+            self._mixed = list(Dense(self._dense[: self.rows]).views())
+            self._room = 0
+        self._mixed.append(entry)
+        self.rows += 1
+        return nbytes
+
+    def finish(self, rows: int) -> Column:
+        """The first `rows` values: a row that failed in another column may have left one more."""
+        if self._room:
+            return Dense(self._dense if rows == self._room else self._dense[:rows])
+        entries = self._mixed[:rows]
+        kinds = set(map(type, entries))
+        if kinds == {bytes}:
+            return Blobs.of("bytes", entries)
+        if kinds <= {str, np.str_}:
+            try:
+                return Blobs.of("text", [str.encode(entry) for entry in entries])
+            except UnicodeEncodeError:  # a lone surrogate
+                pass
+        if kinds == {np.ndarray} and len({(entry.dtype, entry.ndim) for entry in entries}) == 1:
+            if all(entry.shape == entries[0].shape for entry in entries):
+                return Dense(np.stack(entries, dtype=entries[0].dtype))
+            return Ragged.of(entries)
+        return Blobs.of("object", [_frame(entry) for entry in entries])
+
+
+def _frame(entry: Any) -> bytes:
+    if type(entry) is _Frame:
+        return entry
+    return objects.dump(as_text(entry) if type(entry) is str else entry)
+
+
+def column_of(values: NDArray[Any] | Sequence[Any], max_row_bytes: int = 2**63) -> Column:
+    """A column from an array whose first axis is the row, or from a value a row."""
+    if isinstance(values, np.ndarray):
+        if values.ndim == 1 and values.dtype.kind in "US":
+            values = values.tolist()
+        elif values.dtype.hasobject or not values.dtype.itemsize:
+            values = list(values)
+        elif values.nbytes > max_row_bytes * len(values):
+            raise RowTooLarge(values.nbytes // len(values), max_row_bytes)
+        else:
+            return Dense(np.asarray(values))
+    builder = ColumnBuilder(len(values), np.empty, 64 << 20, max_row_bytes)
+    for value in values:
+        builder.append(value)
+    return builder.finish(len(values))

@@ -1,0 +1,130 @@
+"""Messages between two of our processes, over one end of a socket pair that has no address.
+
+A frame is a uint32 length and a pickle. Descriptors travel beside the frame that they belong to.
+"""
+
+from __future__ import annotations
+
+import array
+import os
+import pickle
+import socket
+from collections import deque
+from collections.abc import Sequence
+from typing import Any
+
+_READ_BYTES = 1 << 16
+_MAX_FDS = 16
+_QUIET = getattr(socket, "MSG_NOSIGNAL", 0)  # the host may have restored SIGPIPE's default
+
+
+class Closed(Exception):
+    """The other end has gone, and all that it sent has been read."""
+
+
+def pair() -> tuple[socket.socket, socket.socket]:
+    ends = socket.socketpair()
+    for end in ends:
+        end.settimeout(None)  # whatever the host's default is
+    return ends
+
+
+class Channel:
+    """Messages are named tuples of the classes given; both ends must list the same ones."""
+
+    def __init__(self, sock: socket.socket, classes: Sequence[type], carries_fds: bool = False) -> None:
+        self.socket = sock
+        self.fds: deque[int] = deque()
+        self._classes = classes
+        self._codes = {cls: code for code, cls in enumerate(classes)}
+        self._carries_fds = carries_fds
+        self._received = bytearray()
+        self._messages: deque[Any] = deque()
+        self._unsent: deque[tuple[memoryview, list[int]]] = deque()
+
+    def _frame(self, message: Any) -> bytes:
+        data = pickle.dumps((self._codes[type(message)], *message), 5)
+        return len(data).to_bytes(4, "little") + data
+
+    def _send(self, data: bytes | memoryview, fds: Sequence[int], flags: int) -> int:
+        if not fds:
+            return self.socket.send(data, flags | _QUIET)
+        rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", fds))]
+        return self.socket.sendmsg([data], rights, flags | _QUIET)
+
+    def send(self, message: Any, fds: Sequence[int] = ()) -> None:
+        """Blocks until it is sent. A peer that has gone shows at the next read, after its last words."""
+        frame = self._frame(message)
+        try:
+            sent = self._send(frame, fds, 0)
+            if sent < len(frame):
+                self.socket.sendall(frame[sent:], _QUIET)
+        except ConnectionError:
+            pass
+
+    def post(self, message: Any, fds: Sequence[int] = ()) -> bool:
+        """Never blocks. False means that `flush` must be called when the socket is writable."""
+        self._unsent.append((memoryview(self._frame(message)), [os.dup(fd) for fd in fds]))
+        return self.flush()
+
+    def flush(self) -> bool:
+        while self._unsent:
+            data, fds = self._unsent[0]
+            try:
+                sent = self._send(data, fds, socket.MSG_DONTWAIT)
+            except BlockingIOError:
+                return False
+            except ConnectionError:
+                sent = len(data)
+            for fd in fds:
+                os.close(fd)
+            if sent < len(data):
+                self._unsent[0] = data[sent:], []
+            else:
+                self._unsent.popleft()
+        return True
+
+    def _read(self, flags: int) -> None:
+        try:
+            if self._carries_fds:
+                data, rights, status, _ = self.socket.recvmsg(
+                    _READ_BYTES, socket.CMSG_SPACE(4 * _MAX_FDS), flags
+                )
+                for _, _, packed in rights:
+                    for fd in array.array("i", packed):
+                        os.set_inheritable(fd, False)
+                        self.fds.append(fd)
+                if status & socket.MSG_CTRUNC:
+                    raise OSError("too many open files to receive another; raise `ulimit -n`")
+            else:
+                data = self.socket.recv(_READ_BYTES, flags)
+        except BlockingIOError:
+            return
+        except ConnectionResetError:
+            return  # this can come before the peer's last message; the next read tells
+        if not data:
+            raise Closed
+        received = self._received
+        received += data
+        while len(received) >= 4 and len(received) >= (end := 4 + int.from_bytes(received[:4], "little")):
+            code, *fields = pickle.loads(received[4:end])
+            del received[:end]
+            self._messages.append(self._classes[code](*fields))
+
+    def receive(self) -> Any:
+        while not self._messages:
+            self._read(0)
+        return self._messages.popleft()
+
+    def poll(self) -> deque[Any]:
+        """The queue of whole messages, after one read that does not block. The caller empties it."""
+        if not self._messages:
+            self._read(socket.MSG_DONTWAIT)
+        return self._messages
+
+    def close(self) -> None:
+        self.socket.close()
+        for fd in [*self.fds, *(fd for _, fds in self._unsent for fd in fds)]:
+            os.close(fd)
+        self.fds.clear()
+        self._unsent.clear()

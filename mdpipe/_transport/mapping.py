@@ -1,0 +1,97 @@
+"""Views of slots in this process, and leases that tell when the last view of a slot is gone."""
+
+from __future__ import annotations
+
+import ctypes
+import mmap
+import os
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from mdpipe._transport.arrow import Memory
+from mdpipe._transport.block import Extent
+from mdpipe._transport.segment import libc
+
+_MAX_MAPPINGS = 1024
+_MAP_FAILED = ctypes.c_void_p(-1).value
+
+# The mmap module would keep a duplicate descriptor for every slot.
+_mmap = ctypes.CFUNCTYPE(
+    ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64, use_errno=True
+)(("mmap", libc))
+_munmap = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t)(("munmap", libc))
+
+
+class _Pages:
+    """Mapped for as long as any array uses them, so a batch outlives its pipeline."""
+
+    def __init__(self, fd: int, extent: Extent) -> None:
+        self._unmap: Any = None
+        offset, self._size = extent
+        self._address = _mmap(None, self._size, mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED, fd, offset)
+        if self._address == _MAP_FAILED:
+            code = ctypes.get_errno()
+            raise OSError(code, f"cannot map {self._size:,} bytes of shared memory: {os.strerror(code)}")
+        self._unmap = _munmap
+        self.__array_interface__ = {
+            "version": 3, "typestr": "|u1", "shape": (self._size,), "data": (self._address, False),
+        }  # fmt: skip
+
+    def __del__(self) -> None:
+        if self._unmap is not None:
+            self._unmap(self._address, self._size)
+
+
+class Mappings:
+    """Slots stay mapped between uses: warm page tables are most of a reused slot's speed."""
+
+    def __init__(self, fd: int) -> None:
+        self._fd = fd
+        self._views: dict[Extent, tuple[Memory, Memory, _Pages]] = {}
+
+    def _map(self, extent: Extent) -> tuple[Memory, Memory, _Pages]:
+        if len(self._views) >= _MAX_MAPPINGS:
+            del self._views[next(iter(self._views))]
+        pages = _Pages(self._fd, extent)
+        writable = np.asarray(pages)
+        readable = writable.view()
+        readable.flags.writeable = False
+        self._views[extent] = readable, writable, pages
+        return self._views[extent]
+
+    def readable(self, extent: Extent) -> Memory:
+        return (self._views.get(extent) or self._map(extent))[0]
+
+    def writable(self, extent: Extent) -> Memory:
+        return (self._views.get(extent) or self._map(extent))[1]
+
+    def leased(self, extent: Extent, lease: Lease) -> Memory:
+        """A writable view that keeps the lease alive, as does every array or tensor made from it."""
+        return np.asarray(_Leased((self._views.get(extent) or self._map(extent))[2], lease))
+
+    def clear(self) -> None:
+        self._views.clear()
+
+
+class Lease:
+    """`ended` may be called on any thread and inside any call, so it must only queue the release."""
+
+    __slots__ = ("_ended", "_number")
+
+    def __init__(self, number: int, ended: Callable[[int], None]) -> None:
+        self._number = number
+        self._ended = ended
+
+    def __del__(self) -> None:
+        self._ended(self._number)
+
+
+class _Leased:
+    __slots__ = ("__array_interface__", "_lease", "_pages")
+
+    def __init__(self, pages: _Pages, lease: Lease) -> None:
+        self._pages = pages
+        self._lease = lease
+        self.__array_interface__ = pages.__array_interface__

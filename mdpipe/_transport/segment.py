@@ -1,0 +1,76 @@
+"""The shared file that holds all of a pipeline's rings. It has no name, so it cannot be left behind.
+
+It begins with the board, where each worker shows the row that it is on. Slots follow.
+Linux uses a memfd, which a small /dev/shm does not limit. Elsewhere it is an unlinked temporary file
+whose slots are written out before use, so that a full disk is an error and not a SIGBUS.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import fcntl
+import mmap
+import os
+import struct
+import sys
+import tempfile
+
+SEAT_BYTES = 64
+SEATS = 4096
+TRAINER_SEAT = 0
+BOARD_BYTES = SEAT_BYTES * SEATS
+
+libc = ctypes.CDLL(None, use_errno=True)
+_PUNCH_KEEPING_SIZE = 3  # FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE
+_F_PUNCHHOLE = 99  # macOS
+
+
+def anonymous_file(name: str, portable: bool) -> int:
+    """A descriptor that only its owner's processes can reach."""
+    if portable or not hasattr(os, "memfd_create"):
+        with tempfile.TemporaryFile(prefix=name) as file:
+            return os.dup(file.fileno())
+    fd = os.memfd_create(name)
+    os.fchmod(fd, 0o600)
+    return fd
+
+
+def create(portable: bool) -> int:
+    fd = anonymous_file("mdpipe-rings", portable)
+    reserve(fd, 0, BOARD_BYTES, portable)
+    return fd
+
+
+def reserve(fd: int, offset: int, size: int, portable: bool) -> None:
+    if portable or not hasattr(os, "memfd_create"):
+        zeros = memoryview(bytes(min(size, 1 << 20)))
+        end = offset + size
+        while offset < end:
+            offset += os.pwrite(fd, zeros[: end - offset], offset)
+    elif os.fstat(fd).st_size < offset + size:
+        os.ftruncate(fd, offset + size)
+
+
+def punch(fd: int, offset: int, size: int) -> None:
+    """Give pages back to the OS. A file system that cannot do so keeps them for reuse."""
+    if sys.platform == "linux":
+        libc.fallocate(fd, _PUNCH_KEEPING_SIZE, ctypes.c_int64(offset), ctypes.c_int64(size))
+    else:
+        try:
+            fcntl.fcntl(fd, _F_PUNCHHOLE, struct.pack("IIqq", 0, 0, offset, size))
+        except OSError:
+            pass
+
+
+def open_seat(fd: int, seat: int) -> memoryview:
+    """A worker's cells on the board: the key of its row, and its index.
+
+    The trainer's hold the nanoseconds that it has waited, the start of a wait in progress, and its steps.
+    """
+    cells = memoryview(mmap.mmap(fd, BOARD_BYTES))[seat * SEAT_BYTES : seat * SEAT_BYTES + 24].cast("Q")
+    cells[0] = 0
+    return cells
+
+
+def read_seat(fd: int, seat: int) -> tuple[int, ...]:
+    return struct.unpack("3Q", os.pread(fd, 24, seat * SEAT_BYTES))
