@@ -30,6 +30,9 @@ class Reader(ABC):
     def fingerprint(self) -> str:
         """Differs when the data does (names, sizes, options), but not when its folder has moved."""
 
+    def prepare(self) -> None:  # noqa: B027
+        """Import what reading needs, once, before workers fork."""
+
 
 class IndexedReader(Reader):
     """Rows that can be read in any order."""

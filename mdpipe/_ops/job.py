@@ -1,0 +1,358 @@
+"""One task inside a worker: its input, its limits, its results, and the rows that failed."""
+
+from __future__ import annotations
+
+import math
+import time
+import traceback
+from collections.abc import Callable, Iterable, Mapping, MutableSequence, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from mdpipe._ops.contracts import Allocate, Values
+from mdpipe._ops.draws import Keys, combine, current, scramble
+from mdpipe._ops.op import Op
+from mdpipe._ops.seeding import Seeder
+from mdpipe._plan.errors import Failure
+from mdpipe._plan.graph import Node, Plan
+from mdpipe._plan.work import DONE, Outcome, Work
+from mdpipe._transport import objects
+from mdpipe._transport.block import Block, merge
+from mdpipe._transport.builder import ColumnBuilder, RowTooLarge, column_of
+from mdpipe._transport.columns import Column
+
+_SMALL_BLOCK_BYTES = 128 << 10  # below this, copying a block costs less than a separate hop for it
+_MAX_TEXT = 20_000
+
+
+class Fatal(Exception):
+    """Ends the run whatever the error mode. Its text is the whole cause."""
+
+
+class Poisoned(Exception):
+    """Stands in for a row that killed its workers or ran out of time. Its text is the whole cause."""
+
+
+class _TooMany(Exception):
+    def __init__(self, rows: int) -> None:
+        self.rows = rows
+
+
+@dataclass(frozen=True)
+class Host:
+    """Where ops run."""
+
+    plan: Plan
+    ops: Sequence[Op]
+    seat: MutableSequence[int] | memoryview  # the key and index of the row being run, for others to see
+    passes: tuple[type[BaseException], ...] = ()  # exceptions that are not about a row
+
+
+@dataclass
+class Partial:
+    """Columns for the first `rows` rows, and the error of the next one if that is why it stopped."""
+
+    columns: list[Column]
+    rows: int
+    error: BaseException | None = None
+
+
+class Job:
+    def __init__(self, host: Host, node: Node, work: Work, allocate: Allocate) -> None:
+        self.host = host
+        self.node = node
+        self.work = work
+        self.inputs: list[list[Block]] = []
+        self.allocate = allocate
+        self.max_row_bytes = 2**63 if node.batches else host.plan.settings.max_row_bytes
+        self.deadline = time.monotonic() + work.max_s
+        self.blocks: list[Block] = []
+        self.nbytes = 0
+        self.units = 0
+        self.counts: list[int] | None = None
+        self.needs = DONE
+        self.note: Any = None
+        self.bad: list[Failure] = []
+        self.failure: Failure | None = None
+        self.at: Sequence[int] | None = None  # the key of the row to blame for an error that escapes
+
+    def pass_key(self) -> int:
+        """Repeats count from the source, and a first pass adds nothing, so appending one changes no draw."""
+        epoch, *repeats = self.work.pass_id
+        return combine(self.work.seed, epoch, *(x for p in enumerate(repeats[::-1]) if p[1] for x in p))
+
+    def hashes(self, keys: NDArray[np.uint64], salt: int = 0) -> Keys:
+        """This op's random key for each row."""
+        return scramble(keys[:, 0] ^ np.uint64(combine(*self.node.salt, salt)))
+
+    def is_full(self) -> bool:
+        stopped = self.failure is not None or bool(self.bad)
+        return stopped or self.nbytes >= self.work.max_bytes or time.monotonic() > self.deadline
+
+    def add(self, block: Block | None, units: int, counts: list[int] | None = None) -> None:
+        """Record a result. Without `counts`, each of its units gave one row."""
+        if block is not None and block.rows:
+            self.blocks.append(block)
+            self.nbytes += block.nbytes
+        if counts is not None and self.counts is None:
+            self.counts = [1] * self.units
+        if self.counts is not None:
+            self.counts += [1] * units if counts is None else counts
+        self.units += units
+
+    def outcome(
+        self, chunks: list[Any], busy_s: float = 0.0, cpu_s: float = 0.0, written: int = 0
+    ) -> Outcome:
+        return Outcome(
+            chunks,
+            self.units,
+            self.counts,
+            self.needs,
+            self.note,
+            self.bad,
+            self.failure,
+            busy_s,
+            cpu_s,
+            written,
+        )
+
+    def describe(self, error: BaseException, key: Sequence[int] | None) -> Failure:
+        row = path = None
+        if key is not None:
+            row, path = int(key[3]), self.host.ops[int(key[1])].locate(int(key[2]), int(key[3]))
+        if isinstance(error, Fatal | Poisoned):
+            return Failure(self.node.name, str(error), row, path, self.work.pass_id[0])
+        return describe(self.node.name, error, row, path, self.work.pass_id[0])
+
+    def reject(self, error: BaseException, key: NDArray[np.uint64]) -> Block | None:
+        """Apply the error mode to a row, and return the hole that stands for it, if any."""
+        failure = self.describe(error, key.tolist())
+        mode = self.host.plan.settings.error_mode
+        if mode == "return" or isinstance(error, Fatal) or not self.node.fallible:
+            self.failure = failure
+            return None
+        self.bad.append(failure)
+        return Block.of(key[None].copy(), (), []) if mode == "replace" else None
+
+    def fail_unit(self, error: BaseException, key: NDArray[np.uint64]) -> None:
+        """The next unit, a single row, is bad. The job ends with it, so its place is known."""
+        hole = self.reject(error, key)
+        if self.failure is None:
+            self.add(hole, 1, [0] if hole is None else None)
+
+    def builders(self, width: int, expected: int, allocate: Allocate) -> list[ColumnBuilder]:
+        return [
+            ColumnBuilder(expected, allocate, self.work.max_bytes, self.max_row_bytes) for _ in range(width)
+        ]
+
+    def enter(self, key: int, index: int, seeder: Seeder | None) -> None:
+        """Make ready to call user code on one row."""
+        seat = self.host.seat
+        seat[0], seat[1] = key, index
+        current.cell[:] = key, None
+        if self.work.poison and key in self.work.poison:
+            raise Poisoned(self.work.poison[key])
+        if seeder is not None:
+            seeder.seed(key)
+
+    def each(
+        self,
+        call: Callable[..., Any],
+        arguments: Iterable[Iterable[Any]],
+        keys: NDArray[np.uint64],
+        names: Sequence[str] | None,
+        seeder: Seeder | None,
+        allocate: Allocate,
+        salt: int = 0,
+    ) -> Partial:
+        """Call a function on rows until one fails or a limit is reached.
+
+        Without `names`, the first result shows how many columns there are.
+        """
+        builders = self.builders(len(names or ()), len(keys), allocate)
+        append = builders[0].append if len(builders) == 1 else None
+        seat, cell, clock, deadline = self.host.seat, current.cell, time.monotonic, self.deadline
+        plain = seeder is None and not self.work.poison
+        rows, room, error = 0, self.work.max_bytes, None
+        try:
+            for key, index, values in zip(self.hashes(keys, salt).tolist(), keys[:, 3].tolist(), arguments):
+                if plain:  # `enter` in line: this loop is all the overhead of a cheap function
+                    seat[0] = cell[0] = key
+                    seat[1] = index
+                    cell[1] = None
+                else:
+                    self.enter(key, index, seeder)
+                result = call(*values)
+                if append is not None and not isinstance(result, tuple):
+                    room -= append(result)
+                else:
+                    if names is None:
+                        names = [f"value {n}" for n in range(len(result) if isinstance(result, tuple) else 1)]
+                        builders = self.builders(len(names), len(keys), allocate)
+                    for builder, value in zip(builders, as_row(result, names)):
+                        room -= builder.append(value)
+                rows += 1
+                if room <= 0 or clock() > deadline:
+                    break
+        except self.host.passes:
+            raise
+        except BaseException as caught:
+            error = caught
+        seat[0] = 0
+        return Partial([builder.finish(rows) for builder in builders] if rows else [], rows, error)
+
+    def together(
+        self,
+        run: Callable[[int, int, Allocate], list[Values]],
+        keys: NDArray[np.uint64],
+        allocate: Allocate,
+    ) -> Partial:
+        """Run our own code on all rows at once; if that fails, singly, to find the row at fault."""
+
+        def limited(shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
+            row_bytes = math.prod(shape[1:]) * np.dtype(dtype).itemsize
+            if row_bytes > self.max_row_bytes:
+                raise RowTooLarge(row_bytes, self.max_row_bytes)
+            if shape[0] > 1 and shape[0] * row_bytes > self.work.max_bytes:
+                raise _TooMany(max(1, self.work.max_bytes // row_bytes))
+            return allocate(shape, dtype)
+
+        def whole(start: int, stop: int) -> list[Column]:
+            return [column_of(values, self.max_row_bytes) for values in run(start, stop, limited)]
+
+        rows = len(keys)
+        self.host.seat[1] = int(keys[0, 3])
+        while not self.work.careful:
+            try:
+                return Partial(whole(0, rows), rows)
+            except _TooMany as smaller:
+                rows = smaller.rows
+            except Fatal as error:
+                return Partial([], 0, error)
+            except Exception:
+                break
+        blocks: list[Block] = []
+        failed = None
+        for row, key in enumerate(self.hashes(keys[:rows], -1).tolist()):
+            try:
+                self.enter(key, int(keys[row, 3]), None)
+                columns = [column_of(values, self.max_row_bytes) for values in run(row, row + 1, np.empty)]
+            except Exception as error:
+                failed = error
+                break
+            blocks.append(Block.of(keys[row : row + 1], tuple(map(str, range(len(columns)))), columns))
+            if len(blocks) * blocks[-1].nbytes > self.work.max_bytes:
+                break
+        self.host.seat[0] = 0
+        return Partial(merge(blocks, allocate).columns() if blocks else [], len(blocks), failed)
+
+    def rows(self, port: int = 0) -> list[Block]:
+        """An input, with runs of small blocks merged."""
+        blocks = self.inputs[port]
+        if len(blocks) < 2:
+            return blocks
+        runs: list[list[Block]] = []
+        joinable = False
+        for block in blocks:
+            small = block.nbytes < _SMALL_BLOCK_BYTES
+            if small and joinable and runs[-1][0].names == block.names:
+                runs[-1].append(block)
+            else:
+                runs.append([block])
+            joinable = small
+        return [run[0] if len(run) == 1 else merge(run, np.empty) for run in runs]
+
+
+class Sink:
+    """Gathers whole rows, whose columns may change from one to the next, into a job's blocks."""
+
+    def __init__(self, job: Job, expected: int | None) -> None:
+        """With the number of rows to expect, they are written straight into the slot."""
+        self.rows = 0
+        self.nbytes = 0
+        self._job = job
+        self._expected = expected
+        self._names: tuple[str, ...] | None = None
+        self._builders: list[ColumnBuilder] = []
+        self._keys: list[Sequence[int]] = []
+
+    def add(self, key: Sequence[int], names: tuple[str, ...], values: Sequence[Any]) -> None:
+        if names != self._names:
+            self.flush()
+            self._names = names
+            if self._expected is None:
+                self._builders = self._job.builders(len(names), 1, np.empty)
+            else:
+                self._builders = self._job.builders(
+                    len(names), self._expected - self.rows, self._job.allocate
+                )
+        for builder, value in zip(self._builders, values):
+            self.nbytes += builder.append(value)
+        self._keys.append(key)
+        self.rows += 1
+
+    def add_block(self, block: Block) -> None:
+        self.flush()
+        self._job.add(block, 0)
+        self.rows += block.rows
+        self.nbytes += block.nbytes
+
+    def is_full(self) -> bool:
+        work = self._job.work
+        return (
+            self.rows >= work.max_rows
+            or self.nbytes >= work.max_bytes
+            or time.monotonic() > self._job.deadline
+        )
+
+    def flush(self) -> None:
+        if self._keys and self._names is not None:
+            columns = [builder.finish(len(self._keys)) for builder in self._builders]
+            self._job.add(Block.of(np.array(self._keys, np.uint64), self._names, columns), 0)
+        self._names, self._keys = None, []
+
+
+def as_row(result: Any, names: Sequence[str]) -> Sequence[Any]:
+    """A function's result as one value a column."""
+    if len(names) > 1 and isinstance(result, Mapping) and all(name in result for name in names):
+        return [result[name] for name in names]
+    several = isinstance(result, tuple) or (len(names) > 1 and isinstance(result, list))
+    values = result if several else (result,)
+    if len(values) != len(names):
+        raise Fatal(f"it gave {len(values)} values for the {len(names)} columns {list(names)}")
+    return values
+
+
+def describe(
+    op: str, error: BaseException, row: int | None = None, path: str | None = None, epoch: int | None = None
+) -> Failure:
+    try:
+        text = str(error)
+    except Exception:
+        text = "(its message could not be made)"
+    try:
+        pickled = objects.dump(error)
+    except Exception:
+        pickled = None
+    trace = "".join(traceback.format_exception(error))
+    cause = type(error).__name__ + (f": {text[:_MAX_TEXT]}" if text else "")
+    small = pickled is not None and len(pickled) < 1 << 20
+    return Failure(op, cause, row, path, epoch, trace[-5 * _MAX_TEXT :], pickled if small else None)
+
+
+def perform(job: Job, open_body: Callable[[Any], Block]) -> None:
+    """Open a job's input and run it. Whatever goes wrong ends up in `job.failure`."""
+    cell = current.cell[:]  # a flat_map runs a pipeline inside a row
+    try:
+        job.inputs = [[open_body(piece[0]).select(*piece[1:]) for piece in port] for port in job.work.inputs]
+        job.host.ops[job.node.stage].run(job)
+    except job.host.passes:
+        raise
+    except BaseException as error:
+        job.failure = job.describe(error, job.at)
+    finally:
+        current.cell[:] = cell
+        job.host.seat[0] = 0

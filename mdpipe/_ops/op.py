@@ -1,0 +1,46 @@
+"""What every op is: picklable work that any back end can run on a task."""
+
+from __future__ import annotations
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from mdpipe._ops.job import Job
+
+Length = float | None
+"""Rows in a pass: a whole number, ENDLESS, or None where only a run can tell."""
+
+ENDLESS = math.inf
+
+
+class Op(ABC):
+    worker_init: Callable[[int], None] | None = None
+
+    def length(self, inputs: Sequence[Length]) -> Length:
+        return inputs[0]
+
+    def fingerprint(self) -> Any:
+        """Plain data that differs when a saved position would mean something else."""
+        return None
+
+    def user_code(self) -> list[Any]:
+        return []
+
+    def prepare(self) -> None:  # noqa: B027
+        """Import what is needed, once, before workers fork. Runs no user code."""
+
+    def start(self, worker: int, pool_size: int) -> None:
+        """Called in each worker before its first task. A replaced worker has its predecessor's id."""
+        if self.worker_init is not None:
+            self.worker_init(worker)
+
+    @abstractmethod
+    def run(self, job: Job) -> None:
+        """Do the job's units in order, as far as its limits allow."""
+
+    def locate(self, position: int, index: int) -> str | None:
+        """For a source: the file that holds the row with this key."""
+        return None

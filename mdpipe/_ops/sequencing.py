@@ -1,0 +1,143 @@
+"""The frame of the ops that keep rows between chunks.
+
+Such an op only says which inputs make each output (`arrange`) and how (`assemble`). Its future may
+depend on nothing but the number of rows given, one integer, and the inputs that it has not used up.
+The frame holds the rows and writes the journal, so every such op can resume in the same way: it is
+fed its unused inputs again.
+"""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from collections import deque
+from collections.abc import Generator, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from mdpipe._ops.job import Fatal, Job, Sink
+from mdpipe._ops.op import Op
+from mdpipe._plan.work import DONE, MORE
+
+
+class Row(NamedTuple):
+    key: list[int]
+    names: tuple[str, ...]  # none for a hole
+    values: tuple[Any, ...]
+
+    def value(self, name: str) -> Any:
+        if name not in self.names:
+            raise Fatal(f"there is no column {name!r}; the columns are {list(self.names)}")
+        return self.values[self.names.index(name)]
+
+
+Pick = tuple[Sequence[int], int]
+"""The ids of an output's inputs, and a mark: if not 0, the last input is used up only so far."""
+
+Arrangement = Generator[Pick | int, None, None]  # an int asks for more of that input
+
+
+class Port:
+    def __init__(self, number: int, ports: int, again: list[int], start: int | None) -> None:
+        self.number = number
+        self.ids: deque[int] = deque()
+        self.ended = False
+        self.again = deque(again)  # ordinals of the rows that come first, after a rewind
+        self._ports = ports
+        self._next = start or 0
+
+    def name_next(self) -> int:
+        if self.again:
+            return self.again.popleft() * self._ports + self.number
+        self._next += 1
+        return (self._next - 1) * self._ports + self.number
+
+    def wait(self) -> Generator[int, None, bool]:
+        """Whether there is another row."""
+        while not self.ids and not self.ended:
+            yield self.number
+        return bool(self.ids)
+
+
+class Pass:
+    """What an op's `arrange` works with."""
+
+    def __init__(self, job: Job, opening: Any) -> None:
+        saved, start, inputs = opening
+        self.job = job  # the current one
+        self.rows: dict[int, Row] = {}
+        self.ports = [Port(number, len(inputs), *each) for number, each in enumerate(inputs)]
+        self.saved = saved
+        self.start: int | None = start
+        self.number = start or 0  # of the next output
+        self.mark: int = saved["mark"]
+        self.replaying = True
+
+    def receive(self, job: Job) -> None:
+        self.job = job
+        for port, blocks, ended in zip(self.ports, job.inputs, job.work.detail.ended):
+            port.ended = ended
+            for block in blocks:
+                columns = [column.detached() for column in block.columns()]
+                for key, *values in zip(block.keys().tolist(), *columns):
+                    port.ids.append(name := port.name_next())
+                    self.rows[name] = Row(key, block.names, tuple(values))
+
+
+class SequenceOp(Op):
+    _pass: Pass
+    _steps: Iterator[Pick | int]
+
+    @abstractmethod
+    def arrange(self, state: Pass) -> Arrangement: ...
+
+    def assemble(self, state: Pass, sink: Sink, rows: list[Row], number: int, mark: int) -> None:
+        """Add output `number` to the sink. `mark` is the one that the output before it left."""
+        sink.add(*rows[0])
+
+    def _all_steps(self, state: Pass) -> Arrangement:
+        for port in state.ports:
+            while port.again:
+                if port.ended:
+                    raise Fatal("its input gave fewer rows than before, so the stream cannot be continued")
+                yield port.number
+        for number, ids, mark in state.saved["recipes"]:
+            state.number, state.mark = number, mark
+            yield ids, 0
+        spent = {name for _, ids, _ in state.saved["recipes"] for name in ids} - set(state.saved["held"])
+        for port in state.ports:
+            port.ids = deque(name for name in port.ids if name not in spent)
+        for name in spent:
+            del state.rows[name]
+        state.replaying, state.number, state.mark = False, state.start or 0, state.saved["mark"]
+        if state.start is not None:
+            yield from self.arrange(state)
+
+    def run(self, job: Job) -> None:
+        if job.work.detail.opening is not None:
+            self._pass = Pass(job, job.work.detail.opening)
+            self._steps = self._all_steps(self._pass)
+        state, sink = self._pass, Sink(job, job.work.max_rows)
+        state.receive(job)
+        used: list[int] = []
+        ends: list[int] = []
+        marks: list[int] = []
+        job.needs = DONE
+        try:
+            for step in self._steps:
+                if isinstance(step, int):
+                    job.needs = step
+                    break
+                ids, mark = step
+                self.assemble(state, sink, [state.rows[name] for name in ids], state.number, state.mark)
+                if not state.replaying:
+                    for name in ids[:-1] if mark else ids:
+                        del state.rows[name]
+                    used += ids
+                    ends.append(len(used))
+                    marks.append(mark)
+                    state.number, state.mark = state.number + 1, mark
+                if sink.is_full():
+                    job.needs = MORE
+                    break
+        finally:
+            sink.flush()
+            job.note = (used, ends, marks) if ends else None
