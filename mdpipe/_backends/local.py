@@ -1,0 +1,153 @@
+"""The local back end: pools of processes on this machine, and the trainer's end of their rings."""
+
+from __future__ import annotations
+
+import socket
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from logging import WARNING
+from typing import Any
+
+from mdpipe._backends.contract import Backend, Noted, Rows
+from mdpipe._metrics.stats import OpStats, Stats
+from mdpipe._ops.seeding import reachable
+from mdpipe._plan.cursor import Cursor, Place
+from mdpipe._plan.errors import Failure, PipelineError
+from mdpipe._plan.graph import Plan
+from mdpipe._plan.streams import End
+from mdpipe._runtime import launch, messages, shipping
+from mdpipe._runtime.connection import Connection
+from mdpipe._runtime.log import log
+from mdpipe._runtime.messages import Lost, Sizes
+
+
+class LocalBackend(Backend):
+    """Outlives its connection, which is made again when the template dies or a call is interrupted."""
+
+    def __init__(self, plan: Plan, ops: Sequence[Any], sizes: Sizes, finished: Callable[..., None]) -> None:
+        if launch.loading:
+            raise RuntimeError("a module that a pipeline's functions come from starts a pipeline on import")
+        self._plan = plan
+        self._sizes = {node.name: (node.workers or 1, node.depth or 1) for node in plan.stages} | sizes
+        self._finished = finished
+        self._connection: Connection | None = None
+        self._forks = plan.settings.start_method == "fork"
+        self._packed: shipping.Packed | None = None
+        self._stats = Stats(tuple(OpStats(name, *size) for name, size in self._sizes.items()))
+        self._explanation = "The pipeline has not run."
+        self.reship(ops)
+        self._connect()  # workers start now, and read nothing until `start`
+
+    def reship(self, ops: Sequence[Any]) -> None:
+        self._ops = list(ops)
+        if not self._forks:
+            try:
+                self._packed = shipping.pack(self._plan, self._ops)
+            except shipping.CannotShip as error:
+                self._fall_back(f"it cannot be pickled ({error})")
+        if self._connection is not None and self._packed is not None:
+            self._connection.ship(self._packed)
+        elif self._connection is not None:
+            self._stats = self._connection.call("stats")
+            self._sizes = {op.name: (op.num_parallel_workers, op.prefetch_size) for op in self._stats.ops}
+            self.interrupt()
+
+    def _fall_back(self, reason: str) -> None:
+        for node, op in zip(self._plan.stages, self._ops):
+            for value in reachable(op.user_code()):
+                if isinstance(value, socket.socket) and value.fileno() >= 0:
+                    cause = (
+                        f"it holds an open connection, {value!r}, on which workers would get each other's "
+                        "replies; open it in worker_init, or on first use"
+                    )
+                    raise Failure(node.name, cause).error()
+        log(
+            WARNING,
+            f"This pipeline's workers are forked from the training process, because {reason}. A lock that "
+            "another thread holds now stays locked in them. To avoid that, make the object in worker_init",
+        )
+        self._forks, self._packed = True, None
+
+    def _connect(self) -> Connection:
+        if self._connection is None:
+            try:
+                self._connection = Connection(self._plan, self._packed or self._ops, self._sizes)
+            except OSError as error:
+                advice = "check the limits on processes, open files and memory"
+                raise PipelineError(f"The pipeline cannot start: {error}; {advice}") from error
+        return self._connection
+
+    def start(self, cursor: Cursor, stop_epoch: int | None) -> None:
+        self._connect().start(cursor, stop_epoch)
+
+    @property
+    def _open(self) -> Connection:
+        assert self._connection is not None
+        return self._connection
+
+    def receive(self, noted: Noted) -> Rows | End | Failure | Lost:
+        while True:
+            message = self._open.receive()
+            if message.notes:
+                noted(message.notes)
+            if isinstance(message, messages.Deliver):
+                return Rows(*self._open.take(message))
+            if message.content is not None:
+                content: End | Failure | Lost = message.content
+                return content
+
+    def supply(self, place: Place, items: list[Any]) -> None:
+        self._open.supply(place, items)
+
+    def end_epoch(self, epoch: int) -> None:
+        self._open.call("end_epoch", epoch)
+
+    def resize(self, name: str, workers: int | None, depth: int | None) -> None:
+        self._sizes[name] = workers or self._sizes[name][0], depth or self._sizes[name][1]
+        if self._connection is not None:
+            self._connection.call("resize", name, workers, depth)
+
+    def stats(self) -> Stats:
+        if self._connection is not None:
+            self._stats = self._connection.call("stats")
+        return self._stats
+
+    def explain(self) -> str:
+        if self._connection is not None:
+            self._explanation = self._connection.call("explain")
+        return self._explanation
+
+    def recover(self, lost: Lost) -> None:
+        if not lost.template:
+            return
+        self._sizes = lost.sizes or self._sizes
+        self.interrupt()
+        if lost.loaded:
+            log(
+                WARNING, "The process that starts the workers has died; it is replaced, and their work redone"
+            )
+        elif self._forks:
+            raise lost.failure.error()
+        else:
+            self._fall_back(f"a new process cannot load it ({lost.failure.cause})")
+
+    def interrupt(self) -> None:
+        connection, self._connection = self._connection, None
+        if connection is not None:
+            connection.close(at_once=True)
+
+    def close(self) -> None:
+        connection, self._connection, self._packed = self._connection, None, None
+        if connection is None:
+            return
+        result = None
+        try:
+            self._stats, self._explanation, result = connection.finish()
+        except PipelineError:
+            pass  # the supervisor is dead, and there is nothing to ask it
+        finally:
+            connection.close(at_once=result is None)
+            ops = tuple(replace(op, pids=(), shared_bytes=0) for op in self._stats.ops)
+            self._stats = replace(self._stats, ops=ops, shared_bytes=0)
+        if result is not None:
+            self._finished(*result)

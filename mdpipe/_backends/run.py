@@ -1,0 +1,270 @@
+"""A run of a plan on any back end. It keeps the cursor of the last row delivered, so it can rewind."""
+
+from __future__ import annotations
+
+import copy
+import os
+import threading
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from itertools import chain, islice
+from logging import WARNING
+from typing import Any, TypeVar
+
+from mdpipe._backends.contract import Backend, Rows
+from mdpipe._backends.feeding import Feeder
+from mdpipe._metrics.stats import BadRow, Stats
+from mdpipe._plan.cursor import Cursor, Journal, Place
+from mdpipe._plan.cutting import Ask
+from mdpipe._plan.errors import Failure, PipelineError
+from mdpipe._plan.graph import Plan
+from mdpipe._plan.streams import END, End
+from mdpipe._runtime.log import log
+from mdpipe._runtime.messages import Lost
+from mdpipe._transport import objects
+
+_MAX_LOSSES = 3  # in a row, on one row of one op
+_MAX_BLIND_LOSSES = 20  # in a row, wherever they fall
+_MAX_BAD_ROWS = 10_000
+_BAD_ROW_WARNINGS = 5
+
+_T = TypeVar("_T")
+
+
+class Run:
+    def __init__(self, plan: Plan, backend: Backend, feeder: Feeder, seed: int) -> None:
+        self.plan = plan
+        self.backend = backend
+        self.seed = seed
+        self.epoch = 0
+        self.step = 0  # rows delivered in this epoch
+        self.origin = 0  # the epoch in which stateful functions began
+        self.names: tuple[str, ...] = ()
+        self.closed = False
+        self.lookahead = True  # prefetch into the next epoch
+        self._feeder = feeder
+        self._stateful = any(node.stateful for node in plan.stages)
+        self._journal = Journal(plan.root, {})
+        self._rows: Iterator[tuple[Any, ...]] = iter(())
+        self._left = 0  # of those
+        self._stale = True  # the back end is not at the cursor
+        self._reading = 0  # the epoch that the back end is giving
+        self._losses: list[tuple[str, int | None]] = []
+        self._error: PipelineError | None = None
+        self._bad: dict[tuple[str, int | None, str | None], BadRow] = {}
+        self._lock = threading.RLock()
+        self._pid = os.getpid()
+
+    def next(self) -> tuple[Any, ...] | None:
+        """The next row, or None at the end of an epoch."""
+        with self._lock:
+            if not self._left and not self.guarded(self._fetch):
+                return None
+            try:
+                self._left -= 1
+                row = next(self._rows)
+            except BaseException:
+                self._left, self._stale = 0, True
+                raise
+            self.step += 1
+            return row
+
+    def guarded(self, call: Callable[[], _T]) -> _T:
+        """After Ctrl-C or any other interruption, the next call begins again from the cursor."""
+        if os.getpid() != self._pid:
+            raise RuntimeError("this iterator belongs to the parent process; make a new one after the fork")
+        with self._lock:
+            try:
+                return call()
+            except BaseException as error:
+                self._left, self._rows, self._stale = 0, iter(()), True
+                if isinstance(error, PipelineError):
+                    self._error = error
+                    self.close()
+                else:
+                    self.backend.interrupt()
+                raise
+
+    def _fetch(self) -> bool:
+        if self.closed:
+            raise self._error or RuntimeError("this iterator is closed")
+        holes = 0
+        self._rows = iter(())
+        while True:
+            if self._stale:
+                holes = 0
+                if not self._rewind():
+                    continue
+                if self._left:
+                    return True
+            elif self._journal.is_due() or (self._feeder and self.step % 64 == 0):
+                self._fold()
+            item = self._receive()
+            if isinstance(item, Rows) and not item.names:
+                holes += item.rows
+            elif isinstance(item, Rows):
+                self._offer(item, holes)
+                return True
+            elif item is END and holes:
+                return self._replace_last(holes) or self._fetch()
+            elif item is END:
+                self._end_epoch()
+                return False
+
+    def _offer(self, item: Rows, holes: int) -> None:
+        """Bad rows that no batch has replaced give way to the next good row."""
+        rows = item.values
+        if holes:
+            first = next(rows)
+            rows = chain([copy.deepcopy(first) for _ in range(holes)], [first], rows)
+        self.names, self._rows, self._left = item.names, rows, item.rows + holes
+        self._losses.clear()
+
+    def _replace_last(self, holes: int) -> bool:
+        """At the end of an epoch, the next good row is the epoch's first."""
+        self._stale = True
+        self._feeder.reset()
+        self._start(Cursor(self.seed, self.epoch, 0, {}))
+        while isinstance(item := self._receive(journal=False), Rows) and not item.names:
+            pass
+        if item is END:
+            raise PipelineError("Every row of the epoch is bad, so none can replace the others")
+        if isinstance(item, Rows):
+            first = next(item.values)
+            self._offer(Rows(item.names, holes, (copy.deepcopy(first) for _ in range(holes))), 0)
+        return isinstance(item, Rows)
+
+    def _receive(self, journal: bool = True) -> Rows | End | None:
+        """None: work was lost, and the back end must be rewound."""
+        self._answer()
+        item = self.backend.receive(lambda notes: self._noted(notes, journal))
+        if isinstance(item, Failure):
+            raise item.error() from _original(item)
+        if not isinstance(item, Lost):
+            return item
+        self._losses.append((item.failure.op, item.failure.row))
+        on_one_row = item.failure.row is not None and self._losses.count(self._losses[-1]) >= _MAX_LOSSES
+        if on_one_row or len(self._losses) >= _MAX_BLIND_LOSSES:
+            raise item.failure.error()
+        if not self.plan.settings.ordered and (self.step or self._stateful):
+            cause = "a process died, and with ordered=False there is no position to go back to"
+            raise replace(item.failure, cause=cause).error()
+        self._stale = True
+        self.backend.recover(item)
+        return None
+
+    def _noted(self, notes: list[tuple[Place, Any]], journal: bool) -> None:
+        kept = []
+        for place, note in notes:
+            if type(note) is Ask:
+                self._feeder.waiting.append((place, note.units))
+            elif type(note) is Failure:
+                self._note_bad(note)
+            else:
+                kept.append((place, note))
+        if journal and self.plan.settings.ordered and not self._stateful:
+            self._journal.add(kept)
+        self._answer()
+
+    def _answer(self) -> None:
+        if self._feeder.waiting:
+            asked, self._feeder.waiting = self._feeder.waiting, []
+            for place, units in asked:
+                if place[1][0] > self._reading:
+                    self._feeder.waiting.append((place, units))
+                else:
+                    self.backend.supply(place, self._feeder.answer(place, units))
+
+    def _note_bad(self, bad: Failure) -> None:
+        key = bad.op, bad.row, bad.path
+        if key not in self._bad and len(self._bad) < _MAX_BAD_ROWS:
+            self._bad[key] = BadRow(*key, bad.cause)
+            if len(self._bad) <= _BAD_ROW_WARNINGS:
+                done = "skipped" if self.plan.settings.error_mode == "skip" else "replaced"
+                more = "; stats().bad_rows lists any others" if len(self._bad) == _BAD_ROW_WARNINGS else ""
+                log(WARNING, f"{bad.op} failed{bad.where()}, which is {done}: {bad.cause}{more}")
+
+    def _fold(self) -> dict[Place, Any]:
+        if not self.plan.settings.ordered or self._stateful:
+            return {}
+        saved = self._journal.fold(self.epoch, self.step)
+        self._feeder.forget(self._journal.lowest)
+        return saved
+
+    def _start(self, cursor: Cursor) -> None:
+        self._reading = cursor.epoch
+        self._feeder.waiting = []
+        self.backend.start(cursor, self.plan.epochs if self.lookahead else self.epoch + 1)
+
+    def _rewind(self) -> bool:
+        """False if more work was lost on the way."""
+        saved = self._fold()
+        self._journal = Journal(self.plan.root, saved)
+        if not self._stateful:
+            self._start(Cursor(self.seed, self.epoch, self.step, saved))
+            self._stale = False
+            return True
+        # A stateful function can be brought back only by giving it all of its rows again.
+        self._start(Cursor(self.seed, self.origin, 0, {}))
+        self._stale, passed = False, 0
+        while self._reading < self.epoch or passed < self.step:
+            item = self._receive()
+            if item is None:
+                return False
+            if item is END:
+                if self._reading == self.epoch:
+                    raise PipelineError("The epoch is shorter than it was when its position was saved")
+                self.backend.end_epoch(self._reading)
+                self._reading += 1
+            elif isinstance(item, Rows) and self._reading == self.epoch:
+                skip, passed = self.step - passed, passed + item.rows
+                if passed > self.step and item.names:
+                    self._offer(Rows(item.names, passed - self.step, islice(item.values, skip, None)), 0)
+                elif passed > self.step:
+                    raise PipelineError("A stateful pipeline cannot go on from between two replaced rows")
+        return True
+
+    def _end_epoch(self) -> None:
+        self.backend.end_epoch(self.epoch)
+        self.epoch, self.step = self.epoch + 1, 0
+        self._reading = self.epoch
+        self._stale = not self.lookahead
+        self._feeder.reset()
+        self._losses.clear()
+
+    def cursor(self) -> Cursor:
+        if not self.plan.settings.ordered:
+            raise RuntimeError("an iterator with ordered=False has no position to save")
+        with self._lock:
+            return Cursor(self.seed, self.epoch, self.step, self._fold())
+
+    def move_to(self, cursor: Cursor, origin: int) -> None:
+        with self._lock:
+            self._left, self._rows, self._stale = 0, iter(()), True
+            self._journal = Journal(self.plan.root, cursor.saved)
+            self.seed, self.epoch, self.step, self.origin = cursor.seed, cursor.epoch, cursor.step, origin
+            self._feeder.reset()
+
+    def stats(self) -> Stats:
+        return replace(self.guarded(self.backend.stats), bad_rows=tuple(self._bad.values()))
+
+    def close(self) -> None:
+        if self.closed or os.getpid() != self._pid:
+            return
+        self.closed = True
+        self._left, self._rows = 0, iter(())
+        if self._lock.acquire(timeout=1):
+            try:
+                self.backend.close()
+            finally:
+                self._lock.release()
+        else:  # another thread is waiting for a row
+            self.backend.interrupt()
+
+
+def _original(failure: Failure) -> BaseException | None:
+    try:
+        error = None if failure.exception is None else objects.load(failure.exception)
+    except Exception:
+        return None
+    return error if isinstance(error, BaseException) else None

@@ -1,0 +1,183 @@
+"""The trainer's end of one pipeline."""
+
+from __future__ import annotations
+
+import fcntl
+import os
+import time
+from collections import deque
+from collections.abc import Iterator
+from contextlib import ExitStack
+from typing import Any
+
+from mdpipe._metrics import recorders
+from mdpipe._plan.cursor import Cursor, Place
+from mdpipe._plan.errors import PipelineError
+from mdpipe._plan.graph import Plan
+from mdpipe._runtime import launch, messages, shipping
+from mdpipe._runtime.log import log
+from mdpipe._transport import segment
+from mdpipe._transport.block import Block, Extent
+from mdpipe._transport.channel import Channel, Closed
+from mdpipe._transport.mapping import Lease, Mappings
+from mdpipe._transport.writer import open_block
+
+_LEASE_ROW_BYTES = 64 << 10  # a smaller value is copied: keeping it must not keep a whole slot
+_MAX_LEASES = 8  # a trainer that holds more is hoarding, and gets copies
+_FINISH_WAIT_S = 10.0
+
+
+class Connection:
+    def __init__(self, plan: Plan, ops: shipping.Packed | list[Any], sizes: messages.Sizes) -> None:
+        self._plan = plan
+        self._pid = os.getpid()
+        self._generation = 0
+        self._inbox: deque[Any] = deque()
+        self._released: deque[int] = deque()
+        self._leases = 0
+        self._taken = 0
+        self._recording: tuple[recorders.Recorder, ...] = ()
+        with ExitStack() as undo, ExitStack() as passed:
+            self._link = launch.SupervisorLink.acquire()
+            undo.callback(self._link.release)
+            segment_fd = segment.create(plan.settings.portable)
+            undo.callback(os.close, segment_fd)
+            stack_fd = segment.anonymous_file("mdpipe-stacks", plan.settings.portable)
+            passed.callback(os.close, stack_fd)
+            fcntl.fcntl(stack_fd, fcntl.F_SETFL, os.O_APPEND)
+            to_template, of_template = map(passed.enter_context, launch.private_pair())
+            fds = [of_template.fileno(), segment_fd, stack_fd]
+            if isinstance(ops, shipping.Packed):
+                template = launch.Child.spawn("mdpipe._runtime.template", fds, fds)
+            else:
+                template = launch.fork_template(fds, (plan, ops))
+            undo.callback(template.end, 0)
+            ours, theirs = launch.private_pair()
+            undo.enter_context(ours)
+            passed.enter_context(theirs)
+            self._channel = Channel(ours, messages.ALL)
+            opened = messages.Open(plan, template.pid, sizes)
+            self._link.open(opened, [theirs.fileno(), to_template.fileno(), segment_fd, stack_fd])
+            self._channel.send(messages.Ship(), [ops.fd if isinstance(ops, shipping.Packed) else stack_fd])
+            self._mappings = Mappings(segment_fd)
+            self._seat = segment.open_seat(segment_fd, segment.TRAINER_SEAT)
+            self._template = template
+            self._undo = undo.pop_all()
+
+    def ship(self, packed: shipping.Packed) -> None:
+        self._channel.send(messages.Ship(), [packed.fd])
+
+    def start(self, cursor: Cursor, stop_epoch: int | None) -> None:
+        self._generation += 1
+        self._channel.send(messages.Start(self._generation, cursor, stop_epoch))
+
+    def supply(self, place: Place, items: list[Any]) -> None:
+        self._channel.send(messages.Supply(self._generation, place, items))
+
+    def _read(self) -> Any:
+        """The next message that is not for the log or the profiler."""
+        while True:
+            try:
+                message = self._channel.receive()
+            except Closed:
+                pid = self._link.process.pid
+                raise PipelineError(
+                    f"The pipeline's supervisor (pid {pid}) has died. state_dict() still gives the position"
+                ) from None
+            if type(message) is messages.Log:
+                log(*message)
+            elif type(message) is messages.Sampled:
+                for recorder in self._recording:
+                    recorder.record(self._template.pid, self._plan.settings.autotune, *message)
+            else:
+                return message
+
+    def follow_recorders(self) -> None:
+        wanted = recorders.active
+        if bool(wanted) != bool(self._recording):
+            self.call("profile", bool(wanted))
+        for recorder in set(wanted) - set(self._recording):
+            recorder.attach(self._plan.settings.autotune, self._flush_samples)
+        self._recording = wanted
+
+    def _flush_samples(self) -> None:
+        if self._channel.socket.fileno() >= 0:
+            self.follow_recorders()
+
+    def receive(self) -> messages.Deliver | messages.Event:
+        if recorders.active is not self._recording:
+            self.follow_recorders()
+        seat = self._seat
+        began = seat[1] = time.monotonic_ns()
+        try:
+            while True:
+                message: messages.Deliver = self._inbox.popleft() if self._inbox else self._read()
+                if message.generation == self._generation:
+                    return message
+        finally:
+            seat[1] = 0
+            seat[0] += time.monotonic_ns() - began
+
+    def call(self, method: str, *arguments: Any) -> Any:
+        self._acknowledge()
+        self._channel.send(messages.Call(method, arguments))
+        while type(message := self._read()) is not messages.Reply:
+            self._inbox.append(message)
+        return message.value
+
+    def _acknowledge(self) -> None:
+        released = [self._released.popleft() for _ in range(len(self._released))]
+        self._leases -= len(released)
+        self._channel.send(messages.Took(self._taken, released))
+
+    def take(self, delivery: messages.Deliver) -> tuple[tuple[str, ...], int, Iterator[tuple[Any, ...]]]:
+        body, start, stop, edits = delivery.piece
+        block = open_block(body, self._mappings.readable).select(start, stop, edits)
+        self._taken = delivery.number
+        self._leases += 1
+        lease = Lease(delivery.number, self._released.append)
+        columns = self._open_columns(block, lease, self._leases - len(self._released) > _MAX_LEASES)
+        del lease  # if all was copied, this very message gives the slots back
+        self._acknowledge()
+        return block.names, block.rows, self._counted(zip(*columns))
+
+    def _open_columns(self, block: Block, lease: Lease, hoarding: bool) -> list[Any]:
+        def leased(extent: Extent) -> Any:
+            return self._mappings.leased(extent, lease)
+
+        large = block.nbytes >= _LEASE_ROW_BYTES * block.rows
+        columns = []
+        for name in block.names:
+            column = block.column(name)
+            if large and column.nbytes >= _LEASE_ROW_BYTES * block.rows:
+                column = block.column(name, leased)
+                columns.append(column.detached() if hoarding else column.views())
+            else:
+                columns.append(column.copied().views())
+        return columns
+
+    def _counted(self, rows: Iterator[tuple[Any, ...]]) -> Iterator[tuple[Any, ...]]:
+        seat = self._seat
+        for row in rows:
+            seat[2] += 1
+            yield row
+
+    def finish(self) -> Any:
+        """The final statistics, explanation and tuning result."""
+        if os.getpid() != self._pid:
+            raise PipelineError("this pipeline belongs to the parent process")
+        self._channel.socket.settimeout(_FINISH_WAIT_S)
+        try:
+            return self.call("finish")
+        except TimeoutError:
+            raise PipelineError("the pipeline's supervisor does not answer") from None
+
+    def close(self, at_once: bool) -> None:
+        if os.getpid() != self._pid:
+            return
+        self._mappings.clear()
+        self._inbox.clear()
+        del self._seat
+        if not at_once:
+            self._template.end()  # before the supervisor, which would kill it while it reaps its workers
+        self._undo.close()

@@ -1,0 +1,174 @@
+"""Keeping each pool at its size: starting workers through the template, and seeing them go."""
+
+from __future__ import annotations
+
+import os
+import signal
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import Any, Protocol
+
+from mdpipe._plan.errors import Failure
+from mdpipe._runtime import messages
+from mdpipe._runtime.loop import Loop
+from mdpipe._runtime.pool import Pool, Worker
+from mdpipe._transport import channel, segment
+from mdpipe._transport.channel import Channel
+
+_MAX_FAILED_STARTS = 8
+_MAX_STARTING = 32  # descriptors in flight count against the limit on open files
+
+
+class Listener(Protocol):
+    def on_worker(self, worker: Worker, message: Any) -> None: ...
+    def on_exit(self, worker: Worker, cause: str) -> None: ...
+    def on_template_lost(self, failure: Failure | None) -> None: ...
+    def fail(self, failure: Failure) -> None: ...
+    def warn(self, text: str) -> None: ...
+
+
+def exit_cause(code: int) -> str:
+    if code >= 0:
+        return f"exited with status {code}"
+    hint = " (by the OOM killer, if memory is short)" if -code == signal.SIGKILL else ""
+    names = {each.value: each.name for each in signal.Signals}
+    return f"was killed by {names.get(-code, f'signal {-code}')}{hint}"
+
+
+class Crew:
+    def __init__(
+        self, loop: Loop, template: Channel, template_pid: int, pools: list[Pool], listener: Listener
+    ) -> None:
+        self.seated: dict[int, Worker] = {}  # all that may still be running
+        self.wake: Callable[[], None] = lambda: None
+        self._loop = loop
+        self._template = template
+        self._template_pid = template_pid
+        self._pools = pools
+        self._listener = listener
+        self._shipped = False
+        self._starting = 0
+        loop.add(template, self._on_template)
+
+    def ship(self, fd: int) -> None:
+        self._loop.post(self._template, messages.Ship(), [fd])
+        self._shipped = True
+        for pool in self._pools:
+            self.replace(pool)
+
+    def replace(self, pool: Pool) -> None:
+        for worker in list(pool.workers):
+            self.dismiss(worker)
+
+    def dismiss(self, worker: Worker) -> None:
+        """An idle worker leaves when its channel closes. Any other is killed, and its task is redone."""
+        worker.leaving = True
+        if worker not in worker.pool.idle:
+            worker.signal(signal.SIGKILL)
+        worker.pool.remove(worker)
+        self._hang_up(worker)
+
+    def adjust(self) -> None:
+        """Every pool gets its first worker before any gets its second."""
+        for pool in self._pools:
+            for worker in [each for each in pool.idle if each.number >= pool.size]:
+                self.dismiss(worker)
+        while self._shipped and self._starting < _MAX_STARTING:
+            short = [pool for pool in self._pools if pool.free_number() < pool.size]
+            if not short or len(self.seated) >= segment.SEATS - 1:
+                return
+            self._spawn(min(short, key=lambda pool: len(pool.workers)))
+
+    def _spawn(self, pool: Pool) -> None:
+        seat = next(
+            seat for seat in range(segment.TRAINER_SEAT + 1, segment.SEATS) if seat not in self.seated
+        )
+        try:
+            ours, theirs = channel.pair()
+            with theirs:
+                spawn = messages.Spawn(pool.node.stage, pool.free_number(), seat, pool.size)
+                self._loop.post(self._template, spawn, [theirs.fileno()])
+        except OSError as error:
+            self._cannot_grow(pool, str(error))
+            return
+        link = Channel(ours, messages.ALL)
+        worker = self.seated[seat] = Worker(pool, spawn.worker, seat, link, time.monotonic())
+        pool.workers.append(worker)
+        self._starting += 1
+        self._loop.add(link, partial(self._on_worker, worker))
+
+    def _cannot_grow(self, pool: Pool, error: str) -> None:
+        advice = "check the limits on processes, open files and memory"
+        if len(pool.workers) >= pool.node.min_workers:
+            if pool.size > len(pool.workers):
+                pool.size = len(pool.workers)
+                self._listener.warn(f"{pool.node.name} stays at {pool.size} workers: {error}; {advice}")
+            return
+        self._shipped = False
+        self._listener.fail(Failure(pool.node.name, f"cannot start a worker: {error}; {advice}"))
+
+    def _hang_up(self, worker: Worker) -> None:
+        if worker.channel is not None:
+            self._loop.remove(worker.channel)
+            worker.channel = None
+
+    def _on_worker(self, worker: Worker, message: Any) -> None:
+        self.wake()
+        if message is None:
+            # Its slots stay its own until the template has seen it exit.
+            worker.channel = None
+            worker.signal(signal.SIGKILL)
+            if worker in worker.pool.idle:
+                worker.pool.idle.remove(worker)
+        elif type(message) is messages.Ready:
+            worker.ready, worker.pool.failed_starts = True, 0
+            worker.pool.idle.insert(0, worker)
+            self.adjust()
+        else:
+            self._listener.on_worker(worker, message)
+
+    def _on_template(self, message: Any) -> None:
+        self.wake()
+        if message is None or type(message) is messages.LoadFailed:
+            self.close(at_once=True)
+            self._listener.on_template_lost(message and message.failure)
+            return
+        worker = self.seated[message.seat]
+        pool = worker.pool
+        if type(message) is messages.Spawned:
+            self._starting -= 1
+            worker.pid = message.pid
+            if message.pid is None:
+                self._forget(worker)
+                self._cannot_grow(pool, message.error)
+            elif worker.leaving:
+                worker.signal(signal.SIGKILL)
+        else:
+            if worker.channel is not None:
+                self._loop.read(worker.channel)  # it may have finished its task first
+            self._forget(worker)
+            self._listener.on_exit(worker, exit_cause(message.code))
+            pool.failed_starts += not worker.ready and not worker.leaving
+            if pool.failed_starts >= _MAX_FAILED_STARTS + pool.size:
+                self._shipped = False
+                cause = f"its workers die as they start: the last {exit_cause(message.code)}"
+                self._listener.fail(Failure(pool.node.name, cause))
+        self.adjust()
+
+    def _forget(self, worker: Worker) -> None:
+        self._hang_up(worker)
+        worker.pool.remove(worker)
+        del self.seated[worker.seat]
+
+    def close(self, at_once: bool) -> None:
+        """The template ends its whole process group when its channel closes; `at_once` does not wait."""
+        if at_once:
+            try:
+                os.killpg(self._template_pid, signal.SIGKILL)
+            except (ProcessLookupError, PermissionError):
+                pass
+        self._shipped = False
+        self._loop.remove(self._template)
+        for worker in list(self.seated.values()):
+            self._forget(worker)

@@ -1,0 +1,144 @@
+"""Giving tasks and slots to workers, within the memory budget, and taking their results."""
+
+from __future__ import annotations
+
+from mdpipe._plan.flow import Flow
+from mdpipe._plan.graph import Kind, Plan
+from mdpipe._plan.stages import Task
+from mdpipe._plan.work import Outcome
+from mdpipe._runtime import messages
+from mdpipe._runtime.ledger import Extent, Ledger, slot_size
+from mdpipe._runtime.loop import Loop
+from mdpipe._runtime.pool import Pool, Worker
+
+_MAX_CHUNK_BYTES = 256 << 20
+
+
+class Dispatcher:
+    """Work that nobody is waiting for leaves part of the budget free, so the oldest can always get a slot."""
+
+    def __init__(self, loop: Loop, plan: Plan, segment_fd: int) -> None:
+        self.ledger = ledger = Ledger(segment_fd, len(plan.stages), plan.settings.portable)
+        self.flow = Flow(plan, lambda chunk: ledger.release(chunk.slots))
+        self.pools = [Pool(stage, ring) for stage, ring in zip(self.flow.stages, ledger.rings)]
+        self.running = 0  # tasks that workers have
+        self.waiting: list[Worker] = []  # for a slot
+        self.frugal = False  # prefetch nothing: the budget has proved too tight for it
+        self.held_back = False  # a task was put off for want of memory
+        self.allowed_bytes = self.ring_bytes = self._prefetch_bytes = self._ceiling_bytes = 0
+        self._loop = loop
+        self._downstream_first = self.pools[::-1]
+
+    def set_budget(self, allowed_bytes: int, ring_bytes: int) -> None:
+        """Rings keep within `ring_bytes` where they can, and within `allowed_bytes` always."""
+        self.allowed_bytes = allowed_bytes
+        self.ring_bytes = ring_bytes = min(ring_bytes, allowed_bytes)
+        slots = sum(pool.chunker.slot_bytes for pool in self.pools)
+        self._prefetch_bytes = ring_bytes - min(ring_bytes // 2, max(ring_bytes // 4, 2 * slots))
+        self._ceiling_bytes = max(1, min(_MAX_CHUNK_BYTES, allowed_bytes // (4 * len(self.pools))))
+        for pool in self.pools:
+            pool.stage.max_bytes = min(pool.stage.max_bytes, self._ceiling_bytes)
+        self.ledger.trim(ring_bytes)
+
+    def dispatch(self, now: float) -> None:
+        for worker in self.waiting[:]:
+            self._grant(worker)
+        for pool in self._downstream_first:
+            idle = pool.idle
+            at = len(idle) - 1
+            while at >= 0:
+                task = pool.stage.next_task(idle[at].number)
+                if task is not None:
+                    if not self._assign(pool, idle[at], task, now):
+                        task.owner = None if task.owner is None else idle[at].number
+                        task.stream.put_back(task)
+                        break
+                    del idle[at]
+                elif pool.node.kind is not Kind.BLOCKS:  # there, another worker may have a block open
+                    break
+                at -= 1
+
+    def _acquire(self, pool: Pool, task: Task, nbytes: int) -> Extent | None:
+        urgent = pool.stage.is_urgent(task)
+        limit = self.allowed_bytes if urgent else 0 if self.frugal else self._prefetch_bytes
+        return self.ledger.acquire(pool.ring, nbytes, self.ring_bytes, limit)
+
+    def _assign(self, pool: Pool, worker: Worker, task: Task, now: float) -> bool:
+        nbytes, slot = pool.chunker.slot_bytes, None
+        try:
+            slot = self._acquire(pool, task, nbytes) if nbytes and not self.frugal else None
+        except OSError:
+            nbytes = 0  # the worker will ask, and its row gets the blame
+        if slot is None and (nbytes or self.frugal) and not pool.stage.is_urgent(task):
+            self.held_back = True
+            return False
+        worker.task, worker.since, worker.warnings = task, now, 0
+        worker.slots = [] if slot is None else [slot]
+        self.running += 1
+        self._loop.post(worker.channel, task.work(slot))
+        return True
+
+    def ask(self, worker: Worker, nbytes: int) -> None:
+        worker.needs_bytes = nbytes
+        self.waiting.append(worker)
+
+    def _grant(self, worker: Worker) -> None:
+        task = worker.task
+        assert task is not None
+        if task.stream.abandoned or slot_size(worker.needs_bytes) > self.allowed_bytes:
+            self.refuse(worker, slot_size(worker.needs_bytes))
+            return
+        try:
+            slot = self._acquire(worker.pool, task, worker.needs_bytes)
+        except OSError as error:
+            self._answer(
+                worker, None, f"cannot reserve {worker.needs_bytes:,} bytes of shared memory: {error}"
+            )
+            return
+        if slot is None:
+            self.held_back = True
+        else:
+            worker.slots.append(slot)
+            self._answer(worker, slot)
+
+    def refuse(self, worker: Worker, needed: int) -> None:
+        refusal = (
+            f"it needs {needed:,} bytes of shared memory, and the budget allows {self.allowed_bytes:,}; "
+            "raise it with config.set_memory_budget, or use smaller batches"
+        )
+        self._answer(worker, None, refusal)
+
+    def _answer(self, worker: Worker, slot: Extent | None, refusal: str = "") -> None:
+        self.waiting.remove(worker)
+        worker.needs_bytes = 0
+        self._loop.post(worker.channel, messages.Granted(slot, refusal))
+
+    def finish(self, worker: Worker, outcome: Outcome) -> None:
+        pool, task = worker.pool, worker.task
+        assert task is not None
+        rows = nbytes = 0
+        for chunk in outcome.chunks:
+            self.ledger.hold(chunk[2])  # before the input lets go of columns that travel on by reference
+            rows += chunk[0]
+            nbytes += chunk[1]
+        self.clear(worker)
+        pool.counters.count(outcome, rows, cold=not worker.chunks)
+        if worker.chunks or not pool.chunker.slot_bytes:
+            units = outcome.units if pool.node.kind is not Kind.SEQUENCE else rows
+            pool.chunker.observe(
+                units, outcome.busy_s, nbytes, outcome.written_bytes, pool.size, self._ceiling_bytes
+            )
+        worker.chunks += 1
+        task.stream.finish(task, outcome, worker.number)
+        if worker.channel is not None:
+            pool.idle.append(worker)
+
+    def clear(self, worker: Worker) -> Task | None:
+        """Take back a worker's task and slots. It must have answered, or be dead."""
+        task, worker.task = worker.task, None
+        self.running -= task is not None
+        self.ledger.release(worker.slots)
+        worker.slots = []
+        if worker.needs_bytes:
+            self.waiting.remove(worker)
+        return task

@@ -1,0 +1,91 @@
+"""One op's workers, as the supervisor sees them."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass, field
+
+from mdpipe._plan.stages import Stage, Task
+from mdpipe._plan.work import Outcome
+from mdpipe._runtime.chunking import Chunker
+from mdpipe._runtime.ledger import Extent, Ring
+from mdpipe._transport.channel import Channel
+
+
+@dataclass(eq=False)
+class Worker:
+    pool: Pool
+    number: int  # stable: a replacement takes the lowest one free
+    seat: int  # on the board; unique in the pipeline until the process has exited
+    channel: Channel | None  # None once it is closed
+    since: float  # the start of its task, of its row as far as is known, or of its life
+    pid: int | None = None
+    ready: bool = False
+    leaving: bool = False  # retired or killed by us: its exit is no fault
+    task: Task | None = None
+    slots: list[Extent] = field(default_factory=list)  # given for the task
+    needs_bytes: int = 0  # it waits for a slot of this size
+    chunks: int = 0
+    seen_key: int = 0
+    warnings: int = 0
+    timed_out: bool = False
+
+    def signal(self, number: int) -> None:
+        if self.pid is not None:
+            try:
+                os.kill(self.pid, number)
+            except (ProcessLookupError, PermissionError):
+                pass
+
+
+@dataclass
+class Counters:
+    """Totals since the pipeline started."""
+
+    rows: int = 0
+    chunks: int = 0
+    busy_s: float = 0.0
+    cpu_s: float = 0.0
+    cold_chunks: int = 0
+    cold_rows: int = 0
+    cold_busy_s: float = 0.0
+    cold_cpu_s: float = 0.0
+    output_bytes: int = 0
+    ready_s: float = 0.0  # the ring's occupancy, integrated over time
+
+    def count(self, outcome: Outcome, rows: int, cold: bool) -> None:
+        self.rows += rows
+        self.chunks += 1
+        self.busy_s += outcome.busy_s
+        self.cpu_s += outcome.cpu_s
+        self.output_bytes += outcome.written_bytes
+        if cold:
+            self.cold_chunks += 1
+            self.cold_rows += rows
+            self.cold_busy_s += outcome.busy_s
+            self.cold_cpu_s += outcome.cpu_s
+
+
+class Pool:
+    def __init__(self, stage: Stage, ring: Ring) -> None:
+        self.stage = stage
+        self.node = stage.node
+        self.ring = ring
+        self.size = stage.node.workers or 1  # what it should be
+        self.workers: list[Worker] = []  # those that are starting, idle or busy
+        self.idle: list[Worker] = []  # the warmest last
+        self.chunker = Chunker(stage)
+        self.counters = Counters()
+        self.restarts = 0
+        self.failed_starts = 0  # in a row
+
+    def free_number(self) -> int:
+        taken = {worker.number for worker in self.workers}
+        return next(number for number in range(len(taken) + 1) if number not in taken)
+
+    def remove(self, worker: Worker) -> None:
+        if worker in self.workers:
+            self.workers.remove(worker)
+            self.stage.disown(worker.number)
+        if worker in self.idle:
+            self.idle.remove(worker)

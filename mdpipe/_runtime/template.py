@@ -1,0 +1,164 @@
+"""The template process: it loads a pipeline's ops, never runs them, and forks the workers.
+
+It leads a process group of its own. When its channel closes it ends the whole group, so nothing that a
+worker started is left either.
+"""
+
+from __future__ import annotations
+
+import fcntl
+import gc
+import os
+import signal
+import socket
+import stat
+import sys
+import warnings
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+from mdpipe._ops.job import describe
+from mdpipe._ops.op import Op
+from mdpipe._plan.graph import Plan
+from mdpipe._runtime import launch, messages, shipping, worker
+from mdpipe._transport import segment
+from mdpipe._transport.channel import Channel, Closed
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
+
+def _use_one_thread() -> None:
+    """The environment covers libraries that load later; these may have loaded already."""
+    if "cv2" in sys.modules:
+        sys.modules["cv2"].setNumThreads(0)  # 1 can hang after a fork
+    if "torch" in sys.modules:
+        sys.modules["torch"].set_num_threads(1)
+    if "pyarrow" in sys.modules:
+        sys.modules["pyarrow"].set_cpu_count(1)
+
+
+def _reopen_files(ours: Sequence[int]) -> None:
+    """A forked file shares its position with every other copy, so their reads would get mixed up."""
+    folder = "/proc/self/fd" if sys.platform == "linux" else "/dev/fd"
+    for fd in set(map(int, os.listdir(folder))) - {0, 1, 2, *ours}:
+        try:
+            flags = fcntl.fcntl(fd, fcntl.F_GETFL)
+            if not stat.S_ISREG(os.fstat(fd).st_mode) or flags & (os.O_WRONLY | os.O_APPEND):
+                continue
+            path = f"{folder}/{fd}".encode()
+            if sys.platform == "darwin":
+                path = fcntl.fcntl(fd, fcntl.F_GETPATH, bytes(1024)).rstrip(b"\0")
+            position, own = os.lseek(fd, 0, os.SEEK_CUR), os.open(path, flags & os.O_RDWR)
+        except OSError:
+            continue
+        os.lseek(own, position, os.SEEK_SET)
+        os.dup2(own, fd, inheritable=os.get_inheritable(fd))
+        os.close(own)
+
+
+class _Template:
+    def __init__(self, fd: int, segment_fd: int, stack_fd: int, loaded: tuple[Plan, list[Op]] | None) -> None:
+        import multiprocess  # only here: it lets dill extend the standard pickler
+
+        self._fork = multiprocess.get_context("fork")
+        self._channel = Channel(socket.socket(fileno=fd), messages.ALL, carries_fds=True)
+        self._files = segment_fd, stack_fd
+        self._inherited = loaded
+        self._loaded = loaded
+        self._children: dict[int, Any] = {}
+        self._pid = os.getpid()
+        self._woken, self._waker = socket.socketpair()
+        self._waker.setblocking(False)
+
+    def serve(self) -> None:
+        from multiprocess.connection import wait
+
+        # A sentinel pipe stays open while a worker's own children live, so exits are found by signal.
+        signal.signal(signal.SIGCHLD, lambda *_: None)
+        signal.set_wakeup_fd(self._waker.fileno(), warn_on_full_buffer=False)
+        while True:
+            if self._woken in wait([self._channel.socket, self._woken]):
+                self._woken.recv(4096)
+            pending = self._channel.poll()
+            while pending:
+                message, fd = pending.popleft(), self._channel.fds.popleft()
+                if type(message) is messages.Ship:
+                    self._load(fd)
+                elif self._loaded is not None:
+                    self._spawn(message, fd)
+                os.close(fd)
+            for seat, child in list(self._children.items()):
+                if child.exitcode is not None:
+                    self._channel.send(messages.Exited(seat, child.exitcode))
+                    self._children.pop(seat).close()
+
+    def _load(self, fd: int) -> None:
+        self._loaded = None
+        launch.loading = True
+        try:
+            import pyarrow  # noqa: F401
+
+            loaded = self._inherited or shipping.unpack(fd)
+            for op in loaded[1]:
+                op.prepare()
+            _use_one_thread()
+            self._loaded = loaded
+        except BaseException as error:
+            self._channel.send(messages.LoadFailed(describe("Loading the pipeline", error)))
+        launch.loading = False
+        gc.freeze()  # so that collections in the workers do not copy these pages
+
+    def _spawn(self, spawn: messages.Spawn, fd: int) -> None:
+        child = self._fork.Process(target=self._become_worker, args=(spawn, fd))
+        try:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore", DeprecationWarning)  # a user's module may start a thread
+                child.start()
+        except OSError as error:
+            self._channel.send(messages.Spawned(spawn.seat, None, str(error)))
+            return
+        self._children[spawn.seat] = child
+        self._channel.send(messages.Spawned(spawn.seat, child.pid))
+
+    def _become_worker(self, spawn: messages.Spawn, fd: int) -> NoReturn:
+        assert self._loaded is not None
+        plan, ops = self._loaded
+        worker.die_with(self._pid, plan.stages[spawn.stage].name)
+        signal.set_wakeup_fd(-1)
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        warnings.filters.pop(0)  # type: ignore[attr-defined]
+        for each in (self._channel, self._woken, self._waker):
+            each.close()
+        _reopen_files(self._files)
+        worker.main(plan, ops, spawn, fd, *self._files)
+        for stream in (sys.stdout, sys.stderr):
+            stream.flush()
+        os._exit(0)  # without waiting for threads or processes that user code started
+
+    def end_workers(self) -> None:
+        for child in self._children.values():
+            child.kill()
+        for child in self._children.values():
+            child.join()
+
+
+def main(fd: int, segment_fd: int, stack_fd: int, loaded: tuple[Plan, list[Op]] | None = None) -> NoReturn:
+    """`loaded` is given when this process was forked from the trainer."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    for each in (fd, segment_fd, stack_fd):
+        os.set_inheritable(each, False)
+    if hasattr(segment.libc, "mallopt"):  # or glibc faults in fresh pages for every image-sized temporary
+        segment.libc.mallopt(_M_MMAP_THRESHOLD, 16 << 20)
+        segment.libc.mallopt(_M_TRIM_THRESHOLD, 32 << 20)
+    try:
+        _reopen_files((segment_fd, stack_fd))
+        template = _Template(fd, segment_fd, stack_fd, loaded)
+        try:
+            template.serve()
+        except Closed:
+            template.end_workers()
+    except BaseException:
+        sys.excepthook(*sys.exc_info())
+    finally:
+        os.killpg(0, signal.SIGKILL)
+        os._exit(1)

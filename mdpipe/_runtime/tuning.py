@@ -1,0 +1,115 @@
+"""Running the tuner on a live pipeline, and dividing the process's budget among its pipelines."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from logging import WARNING
+from typing import Any
+
+from mdpipe._metrics.stats import OpStats
+from mdpipe._metrics.window import Budget, Window
+from mdpipe._plan.graph import Settings
+from mdpipe._runtime import limits, messages
+from mdpipe._runtime.dispatch import Dispatcher
+from mdpipe._runtime.pool import Pool
+from mdpipe._runtime.sampler import Sampler
+from mdpipe._tune import Action, Line, Tuner, share
+from mdpipe._tune.actions import WORKERS
+
+_IDLE_AFTER_S = 1.0
+
+
+class Tuning:
+    def __init__(
+        self,
+        settings: Settings,
+        dispatcher: Dispatcher,
+        sampler: Sampler,
+        resize: Callable[[str, int | None, int | None], None],
+        send: Callable[[Any], None],
+    ) -> None:
+        self.tuner = Tuner(settings.policy, settings.cadence, settings.autotune)
+        self.total = limits.detect(settings.cpu_budget, settings.memory_budget, settings.local_ranks)
+        self.budget = self.total
+        self.dispatcher = dispatcher
+        self.profiled = False
+        self.peers: Sequence[Tuning] = [self]  # all of the process's pipelines
+        self._settings = settings
+        self._sampler = sampler
+        self._resize = resize
+        self._send = send
+        self._window: Window | None = None
+        self._stepped = 0.0  # when the trainer last read from it
+        self._said_held_back = False
+        self._apply([], self.tuner.start())
+        self._set_budget(self.total)
+
+    @property
+    def interval_s(self) -> float:
+        settings = self._settings
+        monitored = self.profiled and not settings.autotune
+        return (settings.monitor_interval_ms if monitored else settings.autotune_interval_ms) / 1000
+
+    def sample(self, now: float, epoch: int, epoch_end: bool = False) -> None:
+        window = self._sampler.close_window(now, epoch, epoch_end)
+        if window.steps or window.trainer_wait_s:
+            self._stepped = now
+        if self._window is None or window.duration_s >= self.interval_s / 2:
+            self._window = window
+        self.share_out(now)
+        actions, lines = self.tuner.observe(window, self.budget)
+        self._apply(actions, lines)
+        if self.profiled:
+            self._send(messages.Sampled(window, actions))
+        if self.dispatcher.held_back and not self._said_held_back:
+            self._said_held_back = True
+            text = (
+                f"Prefetching is held back to stay within the memory budget of {self.budget.memory_bytes:,} "
+                "bytes, so some workers and ring depth go unused; config.set_memory_budget raises it"
+            )
+            self._send(messages.Log(WARNING, text))
+
+    def share_out(self, now: float) -> None:
+        if len(self.peers) == 1:
+            self._set_budget(self.total)
+            return
+        idle = [peer is not self and now - peer._stepped > _IDLE_AFTER_S for peer in self.peers]
+        demands = [peer.tuner.demand(out) for peer, out in zip(self.peers, idle)]
+        for peer, budget, out in zip(self.peers, share(self.total, demands), idle):
+            peer._set_budget(budget)
+            if out:
+                peer._apply(*peer.tuner.fit(budget))
+
+    def _set_budget(self, budget: Budget) -> None:
+        self.budget = budget
+        others = sum(peer.dispatcher.ledger.used_bytes for peer in self.peers if peer is not self)
+        workers = sum(op.workers * op.worker_bytes for op in self._window.ops) if self._window else 0
+        ring_bytes = max(budget.memory_bytes - workers, budget.memory_bytes // 4)
+        self.dispatcher.set_budget(self.total.memory_bytes - others, ring_bytes)
+
+    def _apply(self, actions: list[Action], lines: list[Line]) -> None:
+        for action in actions:
+            self._resize(
+                action.op, *((action.new, None) if action.setting == WORKERS else (None, action.new))
+            )
+        for line in lines:
+            self._send(messages.Log(line.level, line.text, line.final))
+
+    def finish(self) -> tuple[Any, Budget, int]:
+        """What a saved result is made from."""
+        self._apply([], self.tuner.finish())
+        return self.tuner.ops, self.budget, self.tuner.steps
+
+    def op_stats(self, pool: Pool) -> OpStats:
+        op = self._window and self._window.ops[pool.node.stage]
+        return OpStats(
+            name=pool.node.name,
+            num_parallel_workers=pool.size,
+            prefetch_size=pool.stage.depth,
+            pids=tuple(worker.pid for worker in pool.workers if worker.pid is not None),
+            occupancy=min(1.0, op.occupancy / op.depth) if op else 0.0,
+            cpu_percent=100 * op.cpu_s / op.workers / self._window.duration_s if op and self._window else 0.0,
+            shared_bytes=pool.ring.nbytes,
+            rows=pool.counters.rows,
+            restarts=pool.restarts,
+        )

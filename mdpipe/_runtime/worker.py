@@ -1,0 +1,93 @@
+"""A worker process: it does one task at a time, and sleeps in between."""
+
+from __future__ import annotations
+
+import ctypes
+import faulthandler
+import os
+import signal
+import socket
+import sys
+import time
+from collections.abc import Sequence
+from typing import Any
+
+from mdpipe._ops.job import Fatal, Host, Job, describe, perform
+from mdpipe._ops.op import Op
+from mdpipe._plan.errors import Failure
+from mdpipe._plan.graph import Node, Plan
+from mdpipe._plan.work import Outcome, Work
+from mdpipe._runtime import messages
+from mdpipe._runtime.watchdog import STACK_SIGNAL
+from mdpipe._transport import segment
+from mdpipe._transport.block import Extent
+from mdpipe._transport.channel import Channel, Closed
+from mdpipe._transport.mapping import Mappings
+from mdpipe._transport.writer import SlotWriter, open_block
+
+_PR_SET_PDEATHSIG = 1
+_PR_SET_NAME = 15
+
+
+def die_with(parent: int, name: str) -> None:
+    """Even inside a long native call. The template has one thread, so this fires only when it dies."""
+    if sys.platform == "linux":
+        segment.libc.prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
+        segment.libc.prctl(_PR_SET_NAME, name.encode()[:15])
+    if os.getppid() != parent:
+        os._exit(1)
+
+
+class _Worker:
+    def __init__(self, host: Host, node: Node, channel: Channel, segment_fd: int) -> None:
+        self._host = host
+        self._node = node
+        self._channel = channel
+        self._mappings = Mappings(segment_fd)
+        self._waited_s = 0.0
+
+    def _ask(self, size: int) -> Extent:
+        began = time.monotonic()
+        self._channel.send(messages.NeedSlot(size))
+        granted: messages.Granted = self._channel.receive()
+        self._waited_s += time.monotonic() - began
+        if granted.extent is None:
+            raise Fatal(granted.refusal)
+        return granted.extent
+
+    def do(self, work: Work) -> Outcome:
+        began, began_cpu, self._waited_s = time.monotonic(), time.process_time(), 0.0
+        view = self._mappings.readable
+        writer = SlotWriter(self._mappings.writable, work.slot, self._ask)
+        job = Job(self._host, self._node, work, writer.allocate)
+        perform(job, lambda body: open_block(body, view))
+        chunks = []
+        for block in job.blocks:
+            try:
+                chunks.append(writer.publish(block))
+            except (Fatal, OSError, MemoryError) as error:
+                return Outcome([], 0, failure=job.describe(error, block.keys()[0].tolist()))
+        busy_s = time.monotonic() - began - self._waited_s
+        return job.outcome(chunks, busy_s, time.process_time() - began_cpu, writer.written_bytes)
+
+
+def main(
+    plan: Plan, ops: Sequence[Op], spawn: messages.Spawn, fd: int, segment_fd: int, stack_fd: int
+) -> None:
+    node = plan.stages[spawn.stage]
+    faulthandler.register(STACK_SIGNAL, stack_fd, all_threads=False)
+    channel = Channel(socket.socket(fileno=fd), messages.ALL)
+    os.register_at_fork(after_in_child=channel.socket.close)  # user code may start processes
+    worker = _Worker(Host(plan, ops, segment.open_seat(segment_fd, spawn.seat)), node, channel, segment_fd)
+    failure: Failure | None = None
+    try:
+        ops[spawn.stage].start(spawn.worker, spawn.pool_size)
+    except BaseException as error:
+        failure = describe(node.name, error)
+    channel.send(messages.Ready())
+    try:
+        while True:
+            work: Any = channel.receive()
+            channel.send(worker.do(work) if failure is None else Outcome([], 0, failure=failure))
+    except Closed:
+        return
