@@ -1,0 +1,345 @@
+"""The ops of a dataset. Each returns a new dataset, and does no work."""
+
+from __future__ import annotations
+
+import builtins
+from collections.abc import Callable, Mapping, Sequence
+from itertools import pairwise
+from typing import Any
+
+from mdpipe import config
+from mdpipe._ops.arrangers import BucketOp, MixOp, PackOp, ShuffleOp, VariableBatchOp
+from mdpipe._ops.batching import BatchInfo, BatchOp, Collator
+from mdpipe._ops.mapping import BatchedMapOp, FilterOp, FlatMapOp, MapOp, ZipOp
+from mdpipe._plan.checks import check_bool, check_callable, check_int, check_names, check_number
+from mdpipe._plan.graph import Kind, Node
+from mdpipe.dataset import _nodes, _splitting
+from mdpipe.dataset._reading import Readable, open_rows
+
+Names = str | Sequence[str]
+Function = Callable[..., Any]
+
+_MAX_COUNT = 2**62
+
+
+class Dataset(Readable):
+    """A recipe for rows with named columns. Start from a source, such as `GeneratorDataset`."""
+
+    __module__ = "mdpipe"
+
+    def __init__(self, node: Node, source: Dataset | None = None) -> None:
+        self._node = node
+        self._source = source
+
+    def _wrap(self, node: Node) -> Dataset:
+        return Dataset(node, self._source or self)
+
+    def _then(self, kind: Kind, label: str, op: Any, params: Mapping[str, Any], **fields: Any) -> Dataset:
+        fields = {"columns": self._node.columns, "sequential": kind is Kind.SEQUENCE} | fields
+        return self._wrap(Node(kind, label, (self._node,), op, params=params, **fields))
+
+    def map(
+        self,
+        operations: Function | Sequence[Function],
+        input_columns: Names | None = None,
+        output_columns: Names | None = None,
+        num_parallel_workers: int | None = None,
+        *,
+        batched: bool = False,
+        group_size: int = 256,
+        stateful: bool = False,
+        worker_init: Callable[[int], None] | None = None,
+        max_workers: int | None = None,
+        pinned: bool = False,
+        python_multiprocessing: bool | None = None,
+        max_rowsize: Any = None,
+        cache: None = None,
+        callbacks: None = None,
+        offload: bool | None = None,
+    ) -> Dataset:
+        """Apply built-in transforms, your own functions, or a list of both, to each row.
+
+        They get `input_columns` (by default the first column) and return a value, or a tuple of them, for
+        `output_columns` (by default the same names). Equal counts replace in place; otherwise the outputs
+        come first. A function may change or keep its input.
+
+        With `batched`, a function gets a list of `group_size` values for each column, and returns as many.
+        With `stateful`, it runs in one worker and sees every row in order. `worker_init(worker_id)` runs
+        in each worker before its first row. AutoTune starts from `num_parallel_workers`, stays at or under
+        `max_workers`, and leaves a `pinned` pool alone. `python_multiprocessing`, `max_rowsize` and
+        `offload` have no effect.
+        """
+        if cache is not None or callbacks:
+            raise ValueError(f"{'callbacks' if callbacks else 'cache'} is not supported: leave it out")
+        functions: list[Any] = list(operations) if isinstance(operations, list | tuple) else [operations]
+        if not functions:
+            raise ValueError("operations must not be empty")
+        for function in functions:
+            check_callable("each of operations", function)
+        node = self._node
+        inputs = _nodes.known_columns("input_columns", input_columns, node)
+        outputs = None if output_columns is None else check_names("output_columns", output_columns)
+        group = check_int("group_size", group_size, 1) if check_bool("batched", batched) else 1
+        op = (BatchedMapOp if batched else MapOp)(
+            functions, inputs, outputs, _nodes.optional_function("worker_init", worker_init)
+        )
+        params = {"operations": functions, "input_columns": inputs, "output_columns": outputs}
+        return self._then(
+            Kind.GROUPS, "MapOp", op, params,
+            columns=_nodes.columns_after(node, inputs or (node.columns and node.columns[:1]), outputs),
+            group=group, exact=not batched, fallible=True,
+            sequential=check_bool("stateful", stateful), stateful=stateful,
+            **_nodes.pool(num_parallel_workers, max_workers, pinned),
+        )  # fmt: skip
+
+    def batch(
+        self,
+        batch_size: int | Callable[[BatchInfo], int],
+        drop_remainder: bool = False,
+        num_parallel_workers: int | None = None,
+        *,
+        per_batch_map: Function | None = None,
+        collate_fn: Function | None = None,
+        input_columns: Names | None = None,
+        output_columns: Names | None = None,
+        max_workers: int | None = None,
+        pinned: bool = False,
+        python_multiprocessing: bool | None = None,
+        max_rowsize: Any = None,
+    ) -> Dataset:
+        """Stack rows along a new first axis. Rows of different shapes are an error.
+
+        `per_batch_map` gets a list of values for each of `input_columns` (by default all) and a
+        `BatchInfo`; the lists that it returns are stacked. `collate_fn` gets the lists alone, and what it
+        returns is delivered as it is. A callable `batch_size` gets a `BatchInfo`, and has a pool of one.
+        """
+        if per_batch_map is not None and collate_fn is not None:
+            raise ValueError("give per_batch_map or collate_fn, not both")
+        if per_batch_map is None and collate_fn is None and (input_columns or output_columns):
+            raise ValueError("input_columns and output_columns need a per_batch_map or a collate_fn")
+        collator = Collator(
+            _nodes.optional_function("per_batch_map", per_batch_map),
+            _nodes.optional_function("collate_fn", collate_fn),
+            _nodes.known_columns("input_columns", input_columns, self._node),
+            None if output_columns is None else check_names("output_columns", output_columns),
+        )
+        pool = _nodes.pool(num_parallel_workers, max_workers, pinned)
+        return self._batch(batch_size, drop_remainder, collator, pool)
+
+    def padded_batch(
+        self,
+        batch_size: int | Callable[[BatchInfo], int],
+        drop_remainder: bool = False,
+        num_parallel_workers: int | None = None,
+        pad_info: Mapping[str, Any] | None = None,
+    ) -> Dataset:
+        """Batch rows of different shapes.
+
+        `pad_info={}` pads every column with zeros to the batch's longest. `{column: (shape, value)}` pads
+        or cuts those columns alone; None, for the shape or a size in it, means the longest.
+        """
+        collator = Collator(pad_info=_nodes.check_pad_info(pad_info, self._node))
+        return self._batch(batch_size, drop_remainder, collator, _nodes.pool(num_parallel_workers))
+
+    def _batch(self, size: Any, drop_remainder: bool, collator: Collator, pool: dict[str, Any]) -> Dataset:
+        params = {"batch_size": size, "drop_remainder": check_bool("drop_remainder", drop_remainder)}
+        columns = _nodes.columns_after(self._node, collator.inputs or self._node.columns, collator.outputs)
+        if callable(size):
+            varying = VariableBatchOp(size, drop_remainder, collator)
+            return self._then(Kind.SEQUENCE, "BatchOp", varying, params, columns=columns, batches=True)
+        op = BatchOp(check_int("batch_size", size, 1), drop_remainder, collator)
+        return self._then(
+            Kind.GROUPS, "BatchOp", op, params, columns=columns, batches=True, group=op.size, **pool
+        )
+
+    def bucket_batch_by_length(
+        self,
+        column_names: Names,
+        bucket_boundaries: Sequence[int],
+        bucket_batch_sizes: Sequence[int],
+        element_length_function: Function | None = None,
+        pad_info: Mapping[str, Any] | None = None,
+        pad_to_bucket_boundary: bool = False,
+        drop_remainder: bool = False,
+    ) -> Dataset:
+        """Batch rows of similar length. Buckets are [low, high); a full one goes out at once, leftovers last.
+
+        The length is `element_length_function(*column_names)`, or the first axis of the one column.
+        Padding is as in `padded_batch`; without `pad_info`, every column is padded to the batch's longest.
+        `pad_to_bucket_boundary` pads the sizes given as None to the bucket's boundary less one.
+        """
+        names = (
+            _nodes.known_columns("column_names", check_names("column_names", column_names), self._node) or ()
+        )
+        bounds = [check_int("each of bucket_boundaries", bound, 1) for bound in bucket_boundaries]
+        sizes = [check_int("each of bucket_batch_sizes", size, 1) for size in bucket_batch_sizes]
+        if not bounds or any(low >= high for low, high in pairwise(bounds)):
+            raise ValueError(f"bucket_boundaries must be one or more rising lengths, not {bounds}")
+        if len(sizes) != len(bounds) + 1:
+            raise ValueError(f"{len(bounds)} bucket_boundaries need {len(bounds) + 1} bucket_batch_sizes")
+        if element_length_function is None and len(names) != 1:
+            raise ValueError("without element_length_function, column_names must name exactly one column")
+        op = BucketOp(
+            names, bounds, sizes,
+            _nodes.optional_function("element_length_function", element_length_function),
+            check_bool("pad_to_bucket_boundary", pad_to_bucket_boundary),
+            check_bool("drop_remainder", drop_remainder),
+            Collator(pad_info=_nodes.check_pad_info(pad_info, self._node) or {}),
+        )  # fmt: skip
+        params = {"column_names": names, "bucket_boundaries": bounds, "bucket_batch_sizes": sizes}
+        return self._then(Kind.SEQUENCE, "BucketBatchByLengthOp", op, params, batches=True)
+
+    def pack(self, column: str, length: int, drop_remainder: bool = True) -> Dataset:
+        """Join one column's sequences end to end, and cut them into rows of `length`. Other columns go."""
+        names = _nodes.known_columns("column", [column], self._node)
+        op = PackOp(column, check_int("length", length, 1), check_bool("drop_remainder", drop_remainder))
+        params = {"column": column, "length": op.size, "drop_remainder": drop_remainder}
+        return self._then(Kind.SEQUENCE, "PackOp", op, params, columns=names)
+
+    def shuffle(self, buffer_size: int) -> Dataset:
+        """Give a random one of the next `buffer_size` rows at each step, afresh each epoch."""
+        op = ShuffleOp(check_int("buffer_size", buffer_size, 2))
+        return self._then(Kind.SEQUENCE, "ShuffleOp", op, {"buffer_size": op.size})
+
+    def filter(
+        self,
+        predicate: Function,
+        input_columns: Names | None = None,
+        num_parallel_workers: int | None = None,
+        *,
+        max_workers: int | None = None,
+        pinned: bool = False,
+    ) -> Dataset:
+        """Keep the rows for which `predicate(*input_columns)` is true. By default it gets all columns."""
+        check_callable("predicate", predicate)
+        op = FilterOp(predicate, _nodes.known_columns("input_columns", input_columns, self._node))
+        pool = _nodes.pool(num_parallel_workers, max_workers, pinned)
+        params = {"predicate": predicate, "input_columns": op.inputs}
+        return self._then(Kind.GROUPS, "FilterOp", op, params, exact=False, fallible=True, **pool)
+
+    def flat_map(self, func: Function, num_parallel_workers: int | None = None) -> Dataset:
+        """Replace each row by the rows of `func(*columns)`: a dataset, or an iterable of rows.
+
+        What one row gives must fit in the memory budget.
+        """
+        check_callable("func", func)
+        op, pool = FlatMapOp(func, open_rows), _nodes.pool(num_parallel_workers)
+        return self._then(
+            Kind.GROUPS, "FlatMapOp", op, {"func": func}, columns=None, exact=False, fallible=True, **pool
+        )
+
+    def repeat(self, count: int | None = None) -> Dataset:
+        """Go through the dataset `count` times in each epoch; None or -1 means for ever."""
+        count = None if count is None or count == -1 else check_int("count (or -1)", count, 1)
+        return self._then(Kind.REPEAT, "RepeatOp", None, {"count": count}, count=count)
+
+    def take(self, count: int = -1) -> Dataset:
+        """The first `count` rows of each pass; -1 means all."""
+        if count == -1:
+            return self._wrap(self._node)
+        return self._wrap(_nodes.take(self._node, check_int("count (or -1)", count, 1, _MAX_COUNT)))
+
+    def skip(self, count: int) -> Dataset:
+        """All but the first `count` rows of each pass."""
+        count = check_int("count", count, 0, _MAX_COUNT)
+        return self._then(Kind.SKIP, "SkipOp", None, {"count": count}, count=count)
+
+    def project(self, columns: Names) -> Dataset:
+        """Only these columns, in this order."""
+        return self._wrap(_nodes.project(self._node, check_names("columns", columns)))
+
+    def rename(self, input_columns: Names, output_columns: Names) -> Dataset:
+        """Give columns new names."""
+        old, new = check_names("input_columns", input_columns), check_names("output_columns", output_columns)
+        _nodes.known_columns("input_columns", old, self._node)
+        if len(old) != len(new):
+            raise ValueError(f"input_columns has {len(old)} names, and output_columns {len(new)}")
+        columns, params = (
+            _nodes.columns_after(self._node, old, new),
+            {"input_columns": old, "output_columns": new},
+        )
+        return self._then(Kind.EDIT, "RenameOp", None, params, columns=columns, edit=(old, new))
+
+    def apply(self, apply_func: Callable[[Dataset], Dataset]) -> Dataset:
+        """`apply_func(self)`, for chaining."""
+        check_callable("apply_func", apply_func)
+        return _datasets("the result of apply_func", apply_func(self))[0]
+
+    def zip(self, datasets: Dataset | Sequence[Dataset]) -> Dataset:
+        """Join the columns of this dataset and others, row by row, until the shortest ends."""
+        return zip((self, *_datasets("datasets", datasets)))
+
+    def concat(self, datasets: Dataset | Sequence[Dataset]) -> Dataset:
+        """This dataset's rows, then those of the others, which must have the same columns. Also `+`."""
+        nodes, columns = _aligned([self, *_datasets("datasets", datasets)])
+        if nodes[0].kind is Kind.CONCAT:  # a long chain of `+` stays flat
+            nodes = (*nodes[0].inputs, *nodes[1:])
+        return self._wrap(Node(Kind.CONCAT, "ConcatOp", nodes, columns=columns, count=len(nodes)))
+
+    __add__ = concat
+
+    def split(self, sizes: Sequence[float], randomize: bool = True) -> tuple[Dataset, ...]:
+        """Parts that never overlap, by row counts or by fractions.
+
+        With `randomize`, rows are dealt by the seed at the time of the call (0 if none is set), so the
+        parts are the same in every epoch, rank and rerun.
+        """
+        seed = config.get_seed() or 0 if check_bool("randomize", randomize) else None
+        counts = _splitting.part_sizes(sizes, self.get_dataset_size())
+        return tuple(self._wrap(node) for node in _splitting.split(self._node, counts, seed))
+
+    def num_classes(self) -> int | None:
+        """How many classes the source has, or None if it has no such notion."""
+        return None if self._source is None else self._source.num_classes()
+
+    def get_class_indexing(self) -> dict[str, int]:
+        """The source's labels by class name; empty if it has none."""
+        return {} if self._source is None else self._source.get_class_indexing()
+
+
+def _datasets(name: str, value: Any) -> list[Dataset]:
+    items = list(value) if isinstance(value, list | tuple) else [value]
+    if not items or not all(isinstance(item, Dataset) for item in items):
+        raise TypeError(f"{name} must be a dataset, or a list or tuple of them, not {value!r:.200}")
+    return items
+
+
+def _aligned(datasets: list[Dataset]) -> tuple[tuple[Node, ...], tuple[str, ...] | None]:
+    """Nodes whose rows can follow each other: the same columns, in the first one's order."""
+    nodes = [dataset._node for dataset in datasets]
+    columns = nodes[0].columns
+    for at, node in enumerate(nodes):
+        if columns and node.columns and node.columns != columns:
+            if set(node.columns) != set(columns):
+                raise ValueError(f"the datasets' columns differ: {list(columns)} and {list(node.columns)}")
+            nodes[at] = _nodes.project(node, columns)
+    return tuple(nodes), columns
+
+
+def zip(datasets: Sequence[Dataset]) -> Dataset:
+    """Join the columns of several datasets, row by row, until the shortest ends."""
+    items = _datasets("datasets", datasets)
+    if len(items) < 2:
+        raise ValueError("zip needs at least two datasets")
+    nodes = tuple(item._node for item in items)
+    known = all(node.columns for node in nodes)
+    columns = _nodes.distinct([name for node in nodes for name in node.columns or ()])
+    return items[0]._wrap(Node(Kind.GROUPS, "ZipOp", nodes, ZipOp(), columns if known else None, workers=1))
+
+
+def mix(datasets: Sequence[Dataset], weights: Sequence[float] | None = None) -> Dataset:
+    """Draw each row from one of several datasets at random, in proportion to `weights` (by default equal).
+
+    It ends when the dataset that is drawn has run out: `repeat()` them for a stream with no end.
+    """
+    items = _datasets("datasets", datasets)
+    shares = (
+        [1.0] * len(items) if weights is None else [check_number("a weight", w, 0, 1e300) for w in weights]
+    )
+    if len(shares) != len(items) or not any(shares):
+        raise ValueError(f"weights must hold a number for each of the {len(items)} datasets, not all 0")
+    nodes, columns = _aligned([item for item, share in builtins.zip(items, shares) if share])
+    op = MixOp([share for share in shares if share])
+    return items[0]._wrap(
+        Node(Kind.SEQUENCE, "MixOp", nodes, op, columns, {"weights": op.weights}, sequential=True)
+    )

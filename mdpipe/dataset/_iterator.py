@@ -1,0 +1,124 @@
+"""A running pipeline, as its user sees it."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Mapping
+from typing import Any, Generic, TypeVar
+
+from mdpipe._metrics.stats import Stats
+from mdpipe._plan.checks import check_int
+from mdpipe._plan.cursor import Cursor
+from mdpipe._plan.graph import MAX_DEPTH, MAX_WORKERS, Node, Settings
+from mdpipe.dataset import _launch, _tree
+from mdpipe.dataset._state import StateFormat
+
+_T = TypeVar("_T")
+_Self = TypeVar("_Self", bound="Iterator[Any]")
+
+
+class Iterator(Generic[_T]):
+    """A running pipeline, made by a dataset's `create_*_iterator` methods. It is a context manager.
+
+    Each `for` takes one epoch; after a `break`, the next `for` goes on where that one stopped. Its
+    processes end after its last epoch, on `close`, or when it is dropped.
+    """
+
+    __module__ = "mdpipe"
+
+    def __init__(
+        self,
+        root: Node,
+        settings: Settings,
+        epochs: int | None,
+        convert: Callable[[tuple[str, ...], tuple[Any, ...]], _T],
+        quiet: bool = False,
+    ) -> None:
+        root = _tree.with_steps_per_epoch(root)
+        self._epochs = epochs
+        self._convert = convert
+        self._run = run = _launch.start(root, settings, epochs, quiet)
+        self._close = weakref.finalize(self, run.close)
+        self._state = StateFormat(root, run.plan)
+
+    def __iter__(self: _Self) -> _Self:
+        return self
+
+    def __next__(self) -> _T:
+        run = self._run
+        if self._epochs is not None and run.epoch >= self._epochs:
+            raise RuntimeError(
+                f"this iterator has given its {self._epochs} epochs; raise num_epochs for more"
+            )
+        row = run.next()
+        if row is None:
+            if run.epoch == self._epochs:
+                self.close()
+            raise StopIteration
+        return self._convert(run.names, row)
+
+    def __enter__(self: _Self) -> _Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __reduce__(self) -> Any:
+        raise TypeError("an iterator cannot be pickled; save its state_dict(), or pass the dataset")
+
+    def close(self) -> None:
+        """End the pipeline's processes and free its memory. Batches that you hold stay valid."""
+        self._close()
+
+    def stats(self) -> Stats:
+        """A snapshot of the pools and rings; after `close`, the last one."""
+        return self._run.stats()
+
+    def explain(self) -> str:
+        """A table of what each op costs, and a verdict on what limits the pipeline."""
+        return self._run.guarded(self._run.backend.explain)
+
+    def resize(
+        self, op: str, num_parallel_workers: int | None = None, prefetch_size: int | None = None
+    ) -> None:
+        """Change an op's pool or ring while data flows. The data stays the same.
+
+        `op` is a name from `stats()`, such as "MapOp(ID:3)". The change starts at once; a busy worker
+        finishes its chunk before it leaves.
+        """
+        stages = {node.name: node for node in self._run.plan.stages}
+        if op not in stages:
+            raise ValueError(f"there is no op {op!r}; the ops are {list(stages)}")
+        node, workers, depth = stages[op], num_parallel_workers, prefetch_size
+        if workers is not None:
+            what = f"num_parallel_workers of {'the sequential op ' * node.sequential}{op}"
+            workers = check_int(what, workers, node.min_workers, node.max_workers or MAX_WORKERS)
+        if depth is not None:
+            depth = check_int("prefetch_size", depth, 1, MAX_DEPTH)
+        self._check_open()
+        self._run.guarded(lambda: self._run.backend.resize(op, workers, depth))
+
+    def set_epoch(self, epoch: int) -> None:
+        """Go to the start of an epoch, counted from 0. Shuffles and random draws depend on its number."""
+        epoch = check_int("epoch", epoch, 0, 2**62 if self._epochs is None else self._epochs - 1)
+        self._check_open()
+        run = self._run
+        if (run.epoch, run.step) != (epoch, 0):
+            run.move_to(Cursor(run.seed, epoch, 0, {}), origin=epoch)
+
+    def state_dict(self) -> dict[str, Any]:
+        """The position after the last item delivered, as JSON-serialisable data.
+
+        It holds no rows, and can be taken after an error or `close` too.
+        """
+        return self._state.write(self._run.cursor(), self._run.origin)
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Go on from a saved position, under the seed that it was saved with, at any worker count."""
+        self._check_open()
+        self._run.cursor()  # refuses an iterator that keeps no order
+        self._run.move_to(*self._state.read(state))
+
+    def _check_open(self) -> None:
+        if self._run.closed:
+            raise RuntimeError("this iterator is closed")

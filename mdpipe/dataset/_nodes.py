@@ -1,0 +1,86 @@
+"""Making the nodes that several of the dataset's methods need, with the checks that can be made early."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from mdpipe._ops.batching import PadInfo
+from mdpipe._plan.checks import check_bool, check_callable, check_int, check_names
+from mdpipe._plan.graph import MAX_WORKERS, Kind, Node
+from mdpipe._transport.block import replaced_names
+
+
+def pool(
+    num_parallel_workers: int | None, max_workers: int | None = None, pinned: bool = False
+) -> dict[str, Any]:
+    """A node's fields for the user's say in its pool."""
+    workers = num_parallel_workers
+    if workers is not None:
+        workers = check_int("num_parallel_workers", workers, 1, MAX_WORKERS)
+    if max_workers is not None:
+        max_workers = check_int("max_workers", max_workers, workers or 1, MAX_WORKERS)
+    if not check_bool("pinned", pinned):
+        return {"workers": workers, "max_workers": max_workers}
+    if workers is None:
+        raise ValueError("pinned=True needs num_parallel_workers: the pool then keeps that size")
+    return {"workers": workers, "min_workers": workers, "max_workers": workers}
+
+
+def optional_function(name: str, function: Any) -> Any:
+    if function is not None:
+        check_callable(name, function)
+    return function
+
+
+def known_columns(argument: str, names: Any, node: Node) -> tuple[str, ...] | None:
+    """Names that must be among a node's columns."""
+    if names is None:
+        return None
+    checked = check_names(argument, names)
+    for name in checked:
+        if node.columns is not None and name not in node.columns:
+            raise ValueError(f"{argument} names {name!r}, and the columns are {list(node.columns)}")
+    return checked
+
+
+def distinct(names: Sequence[str]) -> tuple[str, ...]:
+    for name in names:
+        if names.count(name) > 1:
+            raise ValueError(f"there would be two columns named {name!r}; rename one first")
+    return tuple(names)
+
+
+def columns_after(node: Node, old: Sequence[str] | None, new: Sequence[str] | None) -> tuple[str, ...] | None:
+    if node.columns is None or old is None or new is None:
+        return node.columns
+    return distinct(replaced_names(node.columns, old, new))
+
+
+def check_pad_info(pad_info: Any, node: Node) -> PadInfo | None:
+    if pad_info is None:
+        return None
+    if not isinstance(pad_info, Mapping):
+        raise TypeError(f"pad_info must be a dict of column: (shape, value), not {pad_info!r}")
+    checked = {}
+    for name, entry in pad_info.items():
+        known_columns("pad_info", name, node)
+        if entry is not None and (not isinstance(entry, tuple | list) or len(entry) != 2):
+            raise TypeError(f"pad_info[{name!r}] must be (shape, value), not {entry!r}")
+        shape, value = entry or (None, None)
+        if not isinstance(shape, list | tuple | None):
+            raise TypeError(f"the shape in pad_info[{name!r}] must be a list or None, not {shape!r}")
+        sizes = shape and [
+            None if n is None else check_int(f"a size in pad_info[{name!r}]", n, 1) for n in shape
+        ]
+        checked[name] = sizes or None, value
+    return checked
+
+
+def take(node: Node, count: int) -> Node:
+    return Node(Kind.TAKE, "TakeOp", (node,), columns=node.columns, params={"count": count}, count=count)
+
+
+def project(node: Node, names: tuple[str, ...]) -> Node:
+    known_columns("columns", names, node)
+    return Node(Kind.EDIT, "ProjectOp", (node,), columns=names, params={"columns": names}, edit=(names, None))

@@ -1,0 +1,157 @@
+"""The half of a dataset that reads it: iterators and getters."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Generator, Iterable, Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import Any, TypeVar
+
+import numpy as np
+
+from mdpipe import config
+from mdpipe._ops.op import ENDLESS
+from mdpipe._plan.checks import check_bool, check_int, check_names
+from mdpipe._plan.graph import Kind, Node, Settings
+from mdpipe.dataset import _nodes, _ranks, _tree
+from mdpipe.dataset._iterator import Iterator
+from mdpipe.dataset._tensor import as_tensor
+
+_T = TypeVar("_T")
+Convert = Callable[[tuple[str, ...], tuple[Any, ...]], _T]
+
+
+def _tensors(names: tuple[str, ...], row: tuple[Any, ...]) -> list[Any]:
+    return [as_tensor(value) for value in row]
+
+
+def _named(names: tuple[str, ...], row: tuple[Any, ...]) -> tuple[tuple[str, ...], tuple[Any, ...]]:
+    return names, row
+
+
+class Readable:
+    _node: Node
+    _resting: tuple[Settings, Iterator[list[Any]]] | None = None  # kept between `for` loops
+    _loops = 0
+
+    def _iterate(self, node: Node, num_epochs: int, ordered: bool, convert: Convert[_T]) -> Iterator[_T]:
+        if check_int("num_epochs", num_epochs, -1) == 0:
+            raise ValueError("num_epochs must be -1, for no limit, or from 1 to 2147483647, not 0")
+        settings = replace(config._snapshot(), ordered=check_bool("ordered", ordered))
+        _ranks.warn_of_unequal_steps(node, settings)
+        return Iterator(node, settings, None if num_epochs == -1 else num_epochs, convert)
+
+    def create_tuple_iterator(
+        self,
+        columns: str | Sequence[str] | None = None,
+        num_epochs: int = -1,
+        output_numpy: bool = False,
+        do_copy: bool = True,
+        *,
+        ordered: bool = True,
+    ) -> Iterator[list[Any]]:
+        """Start the pipeline. Each item is a list with a value for each column, or for each of `columns`.
+
+        Arrays are NumPy's either way; without `output_numpy` they also have MindSpore's `asnumpy()`.
+        With `ordered=False` rows come as they are finished, and a slow one holds up no other.
+        `do_copy` has no effect: every batch is yours to keep and to change.
+        """
+        node = self._node if columns is None else _nodes.project(self._node, check_names("columns", columns))
+        plain = check_bool("output_numpy", output_numpy)
+        return self._iterate(node, num_epochs, ordered, (lambda names, row: list(row)) if plain else _tensors)
+
+    def create_dict_iterator(
+        self, num_epochs: int = -1, output_numpy: bool = False, do_copy: bool = True, *, ordered: bool = True
+    ) -> Iterator[dict[str, Any]]:
+        """Start the pipeline. Each item is a dict by column name; the rest is as `create_tuple_iterator`."""
+        plain = check_bool("output_numpy", output_numpy)
+
+        def convert(names: tuple[str, ...], row: tuple[Any, ...]) -> dict[str, Any]:
+            return dict(zip(names, row if plain else map(as_tensor, row)))
+
+        return self._iterate(self._node, num_epochs, ordered, convert)
+
+    def __iter__(self) -> Generator[list[Any], None, None]:
+        """Each loop is a new epoch. The workers stay between loops, until the dataset is dropped."""
+        settings, resting, self._resting = config._snapshot(), self._resting, None
+        if resting is not None and resting[0] == settings and not resting[1]._run.closed:
+            rows = resting[1]
+        else:
+            if resting is not None and resting[0].seed != settings.seed:
+                self._loops = 0
+            rows = self._iterate(self._node, -1, True, _tensors)
+        del resting
+        rows.set_epoch(self._loops)
+        self._loops += 1
+        try:
+            for row in rows:  # noqa: UP028 (`yield from` would close the iterator after a break)
+                yield row
+        finally:
+            self._resting = settings, rows
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_resting"}
+
+    def _ask(self, node: Node) -> Iterator[tuple[tuple[str, ...], tuple[Any, ...]]]:
+        return Iterator(node, replace(config._snapshot(), workers=1, depth=1), 1, _named, quiet=True)
+
+    @cached_property
+    def _first_row(self) -> tuple[tuple[str, ...], tuple[Any, ...]]:
+        with self._ask(_nodes.take(self._node, 1)) as rows:
+            return next(rows, ((), ()))
+
+    @cached_property
+    def _size(self) -> int:
+        rows = _tree.length(_tree.with_steps_per_epoch(self._node))
+        if rows is None:
+            with self._ask(self._node) as counted:
+                return sum(1 for _ in counted)
+        return -1 if rows == ENDLESS else int(rows)
+
+    def get_dataset_size(self) -> int:
+        """Items in one epoch, or -1 if it has no end. Where only a run can tell, this runs one epoch."""
+        return self._size
+
+    def __len__(self) -> int:
+        if self._size < 0:
+            raise TypeError("this dataset has no end, so it has no len()")
+        return self._size
+
+    def __bool__(self) -> bool:
+        return True
+
+    def get_col_names(self) -> list[str]:
+        """The column names, in order."""
+        return list(self._node.columns or self._first_row[0])
+
+    def output_shapes(self) -> list[list[int]]:
+        """The shape of each column in the first item."""
+        return [list(getattr(value, "shape", ())) for value in self._first_row[1]]
+
+    def output_types(self) -> list[np.dtype[Any]]:
+        """The dtype of each column in the first item; `object` where it has none."""
+        values = [
+            np.asarray(value) if isinstance(value, str | bytes) else value for value in self._first_row[1]
+        ]
+        return [value.dtype if isinstance(value, np.ndarray) else np.dtype(object) for value in values]
+
+    def _spine(self) -> Iterable[Node]:
+        node = self._node
+        while node.inputs:
+            yield node
+            node = node.inputs[0]
+
+    def get_batch_size(self) -> int:
+        """The size given to the last `batch`: 1 if there is none, and -1 if it varies."""
+        return next((n.group if n.kind is Kind.GROUPS else -1 for n in self._spine() if n.batches), 1)
+
+    def get_repeat_count(self) -> int:
+        """The count given to the last `repeat`: 1 if there is none, and -1 for no end."""
+        return next((node.count or -1 for node in self._spine() if node.kind is Kind.REPEAT), 1)
+
+
+def open_rows(result: Any, seed: int) -> Iterable[tuple[tuple[str, ...], Sequence[Any]]] | None:
+    """Inside a worker: the rows of a dataset that a flat_map's function returned."""
+    if not isinstance(result, Readable):
+        return None
+    return Iterator(result._node, Settings(seed=seed, debug=True, max_row_bytes=2**62), 1, _named, quiet=True)

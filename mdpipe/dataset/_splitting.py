@@ -1,0 +1,94 @@
+"""Dividing a dataset into parts that never overlap."""
+
+from __future__ import annotations
+
+import numbers
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import accumulate, pairwise
+
+import numpy as np
+
+from mdpipe._ops.arrangers import MixOp, ShuffleOp
+from mdpipe._ops.draws import combine
+from mdpipe._ops.mapping import SplitOp
+from mdpipe._ops.order import Listed, Selection, Sequential, Shuffled, permute
+from mdpipe._plan.graph import Kind, Node
+
+
+def part_sizes(sizes: Sequence[float], rows: int) -> list[int]:
+    if not isinstance(sizes, list | tuple) or not all(isinstance(size, numbers.Real) for size in sizes):
+        raise TypeError(f"sizes must be a list of ints or of fractions, not {sizes!r}")
+    if rows < 0:
+        raise ValueError("a dataset with no end cannot be split")
+    if all(isinstance(size, numbers.Integral) for size in sizes):
+        counts = [int(size) for size in sizes]
+        if sum(counts) != rows:
+            raise ValueError(f"sizes add up to {sum(counts)}, and the dataset has {rows} rows")
+    elif abs(sum(sizes) - 1) > 1e-5:
+        raise ValueError(f"fractions in sizes must add up to 1, not {sum(sizes)}")
+    else:
+        # As in MindSpore: the first part takes what rounding left over, or the first that can gives it up.
+        counts = [round(size * rows) for size in sizes]
+        over = sum(counts) - rows
+        counts[next((at for at, count in enumerate(counts) if count > over), 0)] -= over
+    if not counts or min(counts) < 1:
+        raise ValueError(f"sizes {list(sizes)} would leave a part of {rows} rows empty")
+    return counts
+
+
+def split(root: Node, counts: list[int], seed: int | None) -> list[Node]:
+    """`seed` is None for consecutive parts."""
+    key, rows = None if seed is None else combine(seed, 0x5B117), sum(counts)
+    parts = []
+    for start, stop in pairwise([0, *accumulate(counts)]):
+        params = {"start": start, "stop": stop, "rows": rows, "seed": seed}
+        part = _at_source(root, key, start, stop)
+        if part is None:
+            _check_repeatable(root)
+            op = SplitOp(rows, key, start, stop)
+            part = Node(Kind.GROUPS, "SplitOp", (root,), op, root.columns, params, exact=False)
+        parts.append(part)
+    return parts
+
+
+def _at_source(node: Node, key: int | None, start: int, stop: int) -> Node | None:
+    """The source reads only this part's rows, and goes on shuffling them if it did."""
+    row_by_row = node.kind is Kind.EDIT or (node.label == "MapOp" and not node.stateful)
+    if row_by_row or node.label == "ShuffleOp":
+        below = _at_source(node.inputs[0], key, start, stop)
+        return below and replace(node, inputs=(below,))
+    selection = getattr(node.op, "selection", None)
+    if selection is None or selection.length != selection.order.length or selection.num_shards > 1:
+        return None
+    order, places = selection.order, np.arange(start, stop)
+    places = places if key is None else permute(order.length, key, places)
+    if isinstance(order, Shuffled):
+        part = Listed(places, shuffle=True)
+    elif isinstance(order, Sequential):
+        part = Listed(order.indices(0, places))
+    elif isinstance(order, Listed):
+        part = Listed(order._values[places], order._shuffle)
+    else:
+        return None
+    params = {**node.params, "split": [key, start, stop]}
+    return replace(node, op=replace(node.op, selection=Selection(part)), count=part.length, params=params)
+
+
+def _check_repeatable(root: Node) -> None:
+    for node in root.walk():
+        selection = getattr(node.op, "selection", None)
+        fixed = selection is None or isinstance(selection.order, Sequential)
+        fixed |= (
+            selection is not None and isinstance(selection.order, Listed) and not selection.order._shuffle
+        )
+        if (
+            not fixed
+            or node.fed
+            or isinstance(node.op, ShuffleOp | MixOp)
+            or getattr(node.op, "shuffle", False)
+        ):
+            raise ValueError(
+                f"the order of {node.label} changes each epoch, so the parts would overlap; "
+                "split the source itself, or pass shuffle=False and shuffle each part"
+            )

@@ -1,0 +1,115 @@
+"""A cursor as the JSON that users store, and the checks that it is whole and belongs to this pipeline."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from collections.abc import Mapping
+from functools import cached_property
+from itertools import zip_longest
+from typing import Any
+
+from mdpipe._plan.cursor import Cursor
+from mdpipe._plan.graph import Kind, Node, Plan
+from mdpipe.dataset import _tree
+
+VERSION = 1
+
+
+def _digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
+
+
+class StateFormat:
+    def __init__(self, root: Node, plan: Plan) -> None:
+        self._root = root
+        self._plan = plan
+
+    @cached_property
+    def _identity(self) -> dict[str, Any]:
+        """Shards and batch sizes stand apart from the ops, since a job may resume on other ranks."""
+        ops = []
+        for node, placed in zip(self._root.walk(), self._plan.root.walk()):
+            count = node.count if node.inputs else None
+            facts = [count, node.edit, 1 if node.batches else node.group, node.op and node.op.fingerprint()]
+            ops.append([placed.name or node.label, _digest(facts)])
+        return {
+            "ops": ops,
+            "batch_sizes": [node.group for node in self._root.walk() if node.batches],
+            "shards": _tree.shards(self._root),
+            "skips_bad_rows": self._plan.settings.error_mode == "skip",
+        }
+
+    def write(self, cursor: Cursor, origin: int) -> dict[str, Any]:
+        state = {
+            "version": VERSION,
+            "seed": cursor.seed,
+            "epoch": cursor.epoch,
+            "step": cursor.step,
+            "first_epoch": origin,
+            "pipeline": self._identity,
+            "buffers": [
+                [number, pass_id, saved] for (number, pass_id), saved in sorted(cursor.saved.items())
+            ],
+        }
+        own: dict[str, Any] = json.loads(json.dumps(state))
+        return own | {"checksum": _digest(own)}
+
+    def read(self, state: Any) -> tuple[Cursor, int]:
+        if not isinstance(state, Mapping):
+            raise TypeError(f"the state must be a dict from state_dict(), not {type(state).__name__}")
+        if "version" not in state:
+            raise ValueError('the state has no "version", so it is not from state_dict(), or is damaged')
+        if state["version"] != VERSION:
+            raise ValueError(
+                f"the state's version is {state['version']!r:.40}, and this mdpipe reads {VERSION}"
+            )
+        try:
+            own = json.loads(json.dumps(dict(state)))
+            whole = own.pop("checksum") == _digest(own)
+        except (TypeError, ValueError, KeyError, RecursionError):
+            whole = False
+        if not whole:
+            raise ValueError("the state is damaged: it does not match its checksum")
+        self._check_pipeline(own["pipeline"], bool(own["step"]))
+        saved = {(number, tuple(pass_id)): record for number, pass_id, record in own["buffers"]}
+        return Cursor(own["seed"], own["epoch"], own["step"], saved), own["first_epoch"]
+
+    def _check_pipeline(self, theirs: dict[str, Any], mid_epoch: bool) -> None:
+        ours = self._identity
+        for saved, own in zip_longest(theirs["ops"], ours["ops"]):
+            if saved != own:
+                names = [" > ".join(name for name, _ in each["ops"]) for each in (theirs, ours)]
+                how = (
+                    f"{own[0]} has other data or arguments" if names[0] == names[1] else f"it has {names[0]}"
+                )
+                raise ValueError(f"the state is from another pipeline than {names[1]}: {how}")
+        if not mid_epoch:
+            return
+        if theirs["skips_bad_rows"] != ours["skips_bad_rows"]:
+            raise ValueError("the state was saved under another error_samples_mode, which gives other rows")
+        if (theirs["shards"], theirs["batch_sizes"]) != (ours["shards"], ours["batch_sizes"]):
+            self._check_elastic(theirs)
+
+    def _check_elastic(self, theirs: dict[str, Any]) -> None:
+        """Step k of every rank is then the same rows of the unsharded order."""
+        ours = self._identity
+        layouts = [
+            "shard {1} of {0}".format(*each["shards"][0]) + f" with batches of {each['batch_sizes'] or 1}"
+            for each in (theirs, ours)
+        ]
+        refusal = f"the state is from {layouts[0]}, and cannot go on as {layouts[1]}"
+        batched = False
+        for node in self._plan.root.walk():
+            indexed = node.kind in (Kind.INDEXED, Kind.GROUPS, Kind.EDIT) and node.exact and not node.fed
+            counts_steps = node.kind in (Kind.TAKE, Kind.REPEAT) and (batched or not ours["batch_sizes"])
+            if not (indexed or counts_steps) or node.stateful or (node.batches and batched):
+                raise ValueError(f"{refusal}: the rows of {node.name or node.label} depend on the shard")
+            batched |= node.batches
+        sizes = [
+            {shard[0] * [*each["batch_sizes"], 1][0] for shard in each["shards"]} for each in (theirs, ours)
+        ]
+        if sizes[0] != sizes[1]:
+            raise ValueError(
+                f"{refusal}: the global batch would change from {min(sizes[0])} to {min(sizes[1])}"
+            )

@@ -1,0 +1,106 @@
+"""The source for rows that your own code makes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from mdpipe._ops.sources import ItemsOp
+from mdpipe._ops.streaming import GeneratorOp
+from mdpipe._plan.checks import check_names
+from mdpipe._plan.graph import Kind, Node
+from mdpipe.dataset import _nodes
+from mdpipe.samplers import _select
+from mdpipe.sources._arguments import refuse
+from mdpipe.sources._base import Source, check_shards, limited, sampling
+
+
+def _dtypes(column_types: Any, columns: tuple[str, ...]) -> list[np.dtype[Any]] | None:
+    if column_types is None:
+        return None
+    if not isinstance(column_types, list | tuple) or len(column_types) != len(columns):
+        raise ValueError(f"column_types must be a list with a type for each of {list(columns)}")
+    # MindSpore's dtypes print as "Float32", "Bool" or "String".
+    names = [
+        str(each).lower() if type(each).__module__.startswith("mindspore") else each for each in column_types
+    ]
+    return [np.dtype(str if isinstance(name, str) and name == "string" else name) for name in names]
+
+
+def _is_indexed(source: Any) -> bool:
+    streams = any(cls.__name__ == "IterableDataset" for cls in type(source).__mro__)
+    return (
+        hasattr(source, "__getitem__")
+        and hasattr(source, "__len__")
+        and not streams
+        and not isinstance(source, type)
+    )
+
+
+class GeneratorDataset(Source):
+    """Rows from a Python object. A row is a tuple with a value for each of `column_names`, or one value.
+
+    An object with `__getitem__` and `__len__` is read by a pool, and shuffled afresh each epoch unless
+    `shuffle=False` or a `sampler` is given. A generator function or another iterable is read in order by
+    one worker. To resume, it is run again up to its place, unless it or its iterator has `state_dict` and
+    `load_state_dict`.
+
+    `column_types` casts the values. `worker_init`, `max_workers` and `pinned` are as in `map`.
+    `python_multiprocessing` and `max_rowsize` have no effect.
+    """
+
+    def __init__(
+        self,
+        source: Any,
+        column_names: str | Sequence[str] | None = None,
+        column_types: Sequence[Any] | None = None,
+        schema: None = None,
+        num_samples: int | None = None,
+        num_parallel_workers: int | None = None,
+        shuffle: bool | None = None,
+        sampler: Any = None,
+        num_shards: int | None = None,
+        shard_id: int | None = None,
+        python_multiprocessing: bool = True,
+        max_rowsize: Any = None,
+        *,
+        worker_init: Callable[[int], None] | None = None,
+        max_workers: int | None = None,
+        pinned: bool = False,
+    ) -> None:
+        refuse(schema=schema)
+        if column_names is None:
+            raise ValueError("column_names must be given")
+        columns = check_names("column_names", column_names)
+        types, init = _dtypes(column_types, columns), _nodes.optional_function("worker_init", worker_init)
+        pool = _nodes.pool(num_parallel_workers, max_workers, pinned)
+        if _is_indexed(source):
+            chosen = _select(source, num_samples, shuffle, sampler, num_shards, shard_id)
+            items = ItemsOp(columns, len(source), *sampling(chosen), source, types, init)
+            super().__init__(self._indexed_node("GeneratorOp", items, chosen, pool))
+            return
+        if not callable(source) and not hasattr(source, "__iter__"):
+            raise TypeError(
+                "source must be a generator function, an iterable, or an object with __getitem__ and "
+                f"__len__, not {type(source).__name__}"
+            )
+        if shuffle or sampler is not None:
+            raise ValueError(
+                f"{'shuffle' if shuffle else 'sampler'} needs a source with __getitem__ and __len__; "
+                "to shuffle a stream, add .shuffle(buffer_size)"
+            )
+        op = GeneratorOp(source, columns, types, init, *check_shards(num_shards, shard_id))
+        node = Node(
+            Kind.BLOCKS,
+            "GeneratorOp",
+            (),
+            op,
+            columns,
+            self._arguments(),
+            count=1,
+            exact=False,
+            sequential=True,
+        )
+        super().__init__(limited(node, num_samples))

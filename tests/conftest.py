@@ -1,0 +1,47 @@
+import gc
+import os
+
+import pytest
+from support import leftovers, wait_until
+
+import mdpipe as ds
+
+
+@pytest.fixture(autouse=True)
+def fresh_config(monkeypatch):
+    for name in ("MDPIPE_AUTOTUNE", "MDPIPE_LOG", "RANK", "WORLD_SIZE"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setattr(ds.config, "_settings", ds.config.Settings())
+    monkeypatch.setattr(ds.config, "_autotune", None)
+    monkeypatch.setattr(ds.config, "_loaded", None)
+
+
+@pytest.fixture(autouse=True)
+def nothing_left(request):
+    """Every test is also a test that pipelines leave no process and no shared memory."""
+    yield
+    if leftovers() and not any(report.failed for report in getattr(request.node, "reports", ())):
+        gc.collect()
+        wait_until(lambda: not leftovers(), lambda: f"left behind: {leftovers()}", timeout_s=10)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    item.reports = [*getattr(item, "reports", ()), report]
+    return report
+
+
+@pytest.fixture(params=["inline", "local"])
+def backend(request):
+    """Runs a test on each back end."""
+    ds.config.set_debug_mode(request.param == "inline")
+    return request.param
+
+
+@pytest.fixture
+def real_data():
+    folder = os.environ.get("MDPIPE_TEST_DATA")
+    if not folder:
+        pytest.skip("MDPIPE_TEST_DATA is not set")
+    return folder
