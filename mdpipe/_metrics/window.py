@@ -54,6 +54,7 @@ class Window:
     device_size: float = 0.0  # time-weighted mean of slots ready for the trainer
     device_capacity: int = 1
     device_empty_s: float = 0.0
+    tuning_cpu_s: float = 0.0  # the part of supervisor_cpu_s spent on sampling and deciding
 
 
 @dataclass(frozen=True)
@@ -71,7 +72,15 @@ _OP_TOTALS = (
     *("rows", "rows_taken", "chunks", "busy_s", "cpu_s", "output_bytes"),
     *("cold_chunks", "cold_rows", "cold_busy_s", "cold_cpu_s"),
 )
-_TOTALS = ("duration_s", "steps", "trainer_wait_s", "trainer_cpu_s", "supervisor_cpu_s", "device_empty_s")
+_TOTALS = (
+    "duration_s",
+    "steps",
+    "trainer_wait_s",
+    "trainer_cpu_s",
+    "supervisor_cpu_s",
+    "device_empty_s",
+    "tuning_cpu_s",
+)
 
 
 def merge(windows: Sequence[Window]) -> Window:

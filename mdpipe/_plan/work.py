@@ -56,3 +56,4 @@ class Outcome(NamedTuple):
     busy_s: float = 0.0
     cpu_s: float = 0.0
     written_bytes: int = 0
+    delay_s: float | None = None  # the part of busy_s spent waiting for a core, where the platform tells

@@ -50,6 +50,7 @@ class Counters:
     cold_rows: int = 0
     cold_busy_s: float = 0.0
     cold_cpu_s: float = 0.0
+    run_delay_s: float | None = None
     output_bytes: int = 0
     ready_s: float = 0.0  # the ring's occupancy, integrated over time
 
@@ -59,6 +60,8 @@ class Counters:
         self.busy_s += outcome.busy_s
         self.cpu_s += outcome.cpu_s
         self.output_bytes += outcome.written_bytes
+        if outcome.delay_s is not None:
+            self.run_delay_s = (self.run_delay_s or 0.0) + outcome.delay_s
         if cold:
             self.cold_chunks += 1
             self.cold_rows += rows

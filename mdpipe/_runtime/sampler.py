@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
 import time
-from collections import deque
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -11,19 +11,11 @@ import psutil
 
 from mdpipe._metrics.window import OpWindow, Window
 from mdpipe._plan.graph import POOLED, Node
-from mdpipe._runtime.pool import Counters, Pool, Worker
+from mdpipe._runtime.pool import Counters, Pool
 from mdpipe._transport import segment
 
-_VISITS_PER_S = 40  # to processes, in turn: a visit costs about 0.1 ms
-_VISIT_EVERY_S = 0.5
-
-
-@dataclass
-class _Visited:
-    process: psutil.Process
-    when: float = 0.0
-    delay_s: float | None = None
-    busy_s: float = 0.0
+# One worker of each pool is visited in turn, ever more seldom: reading its memory walks its page tables.
+_VISIT_PAUSES_S = (0.0, 0.5, 1.0, 2.0, 4.0)
 
 
 @dataclass
@@ -31,22 +23,26 @@ class _PoolRecord:
     counters: Counters = field(default_factory=Counters)
     rows_taken: int = 0
     worker_bytes: int = 0
-    delay_share: float | None = None  # run-queue delay for each second of CPU
+    visits: int = 0
+    visited: float = 0.0
 
 
-def _schedstat(pid: int) -> tuple[float, float] | None:
-    """Seconds on a core, and waiting for one."""
+def _private_bytes(pid: int) -> int:
+    """Its share of anonymous memory. Unlike USS, that leaves out slots that it alone has touched."""
+    with contextlib.suppress(OSError), open(f"/proc/{pid}/smaps_rollup") as file:
+        for line in file:
+            if line.startswith("Pss_Anon:"):
+                return int(line.split()[1]) * 1024
     try:
-        with open(f"/proc/{pid}/schedstat") as file:
-            running, waiting, _ = file.read().split()
-    except (OSError, ValueError):
-        return None
-    return int(running) / 1e9, int(waiting) / 1e9
+        return int(psutil.Process(pid).memory_full_info().uss)
+    except psutil.Error:
+        return 0
 
 
 class Sampler:
     def __init__(self, root: Node, pools: list[Pool], segment_fd: int, trainer_pid: int) -> None:
         self.device = 0  # results that wait for the trainer
+        self.tuning_cpu_s = 0.0  # spent on sampling and deciding since the last window
         self._pools = pools
         self._last_stages = [
             pools[node.stage].stage for node in ([root] if root.kind in POOLED else root.feeders())
@@ -54,8 +50,6 @@ class Sampler:
         self._segment_fd = segment_fd
         self._trainer = psutil.Process(trainer_pid)
         self._records = [_PoolRecord() for _ in pools]
-        self._visited: dict[Worker, _Visited] = {}
-        self._turns: deque[Worker] = deque()
         self._born = self._opened = self._advanced = time.monotonic()
         self._device_s = self._empty_s = 0.0
         self._totals = self._read_totals(self._born)
@@ -84,7 +78,7 @@ class Sampler:
     def close_window(self, now: float, epoch: int, epoch_end: bool) -> Window:
         self.advance(now)
         duration_s = max(now - self._opened, 1e-9)
-        self._visit(now, duration_s)
+        self._visit(now)
         totals, before = self._read_totals(now), self._totals
         window = Window(
             start_s=self._opened - self._born,
@@ -96,23 +90,23 @@ class Sampler:
             trainer_wait_s=min(duration_s, max(0.0, totals[1] - before[1])),
             trainer_cpu_s=max(0.0, totals[2] - before[2]),
             supervisor_cpu_s=totals[3] - before[3],
+            tuning_cpu_s=self.tuning_cpu_s,
             device_size=self._device_s / duration_s,
             device_capacity=self._last_stages[-1].depth,
             device_empty_s=self._empty_s,
         )
         self._totals, self._opened, self._device_s, self._empty_s = totals, now, 0.0, 0.0
+        self.tuning_cpu_s = 0.0
         return window
 
     def _op_window(self, pool: Pool, record: _PoolRecord, duration_s: float) -> OpWindow:
         node, stage = pool.node, pool.stage
         before = vars(record.counters)
-        change: dict[str, Any] = {name: value - before[name] for name, value in vars(pool.counters).items()}
+        change: dict[str, Any] = {
+            name: value and value - (before[name] or 0) for name, value in vars(pool.counters).items()
+        }
         rows_taken = stage.rows_taken - record.rows_taken
         record.counters, record.rows_taken = replace(pool.counters), stage.rows_taken
-        off_core_s = max(0.0, change["busy_s"] - change["cpu_s"])
-        delay_s = (
-            None if record.delay_share is None else min(off_core_s, record.delay_share * change["cpu_s"])
-        )
         return OpWindow(
             name=node.name,
             inputs=tuple(feeder.name for feeder in node.feeders()),
@@ -123,7 +117,6 @@ class Sampler:
             sequential=node.sequential,
             rows_per_step=node.rows_per_step,
             rows_taken=rows_taken,
-            run_delay_s=delay_s,
             occupancy=change.pop("ready_s") / duration_s,
             slot_bytes=pool.chunker.slot_bytes,
             ring_bytes=pool.ring.nbytes,
@@ -132,31 +125,11 @@ class Sampler:
             **change,
         )
 
-    def _visit(self, now: float, duration_s: float) -> None:
-        if not self._turns:
-            self._turns.extend(worker for pool in self._pools for worker in pool.workers if worker.chunks)
-            self._visited = {
-                worker: self._visited[worker] for worker in self._turns if worker in self._visited
-            }
-        for _ in range(min(len(self._turns), 16, 1 + int(duration_s * _VISITS_PER_S))):
-            worker = self._turns.popleft()
-            if worker.pid is None or worker.channel is None:
+    def _visit(self, now: float) -> None:
+        for pool, record in zip(self._pools, self._records):
+            if now < record.visited + _VISIT_PAUSES_S[min(record.visits, len(_VISIT_PAUSES_S) - 1)]:
                 continue
-            try:
-                seen = self._visited.get(worker) or self._visited.setdefault(
-                    worker, _Visited(psutil.Process(worker.pid))
-                )
-                if now - seen.when >= _VISIT_EVERY_S:
-                    self._measure(worker.pid, seen, self._records[worker.pool.node.stage], now)
-            except psutil.Error:
-                continue
-
-    def _measure(self, pid: int, seen: _Visited, record: _PoolRecord, now: float) -> None:
-        if int(now / 5) != int(seen.when / 5):  # it walks the page tables, so it is done seldom
-            private = seen.process.memory_full_info().uss
-            record.worker_bytes = (private + (record.worker_bytes or private)) // 2
-        seen.when = now
-        if (times := _schedstat(pid)) is not None and times[0] > seen.busy_s:
-            share = (times[1] - (seen.delay_s or 0.0)) / (times[0] - seen.busy_s)
-            record.delay_share = share if record.delay_share is None else (share + record.delay_share) / 2
-            seen.busy_s, seen.delay_s = times
+            if pids := [worker.pid for worker in pool.workers if worker.chunks and worker.pid]:
+                private = _private_bytes(pids[record.visits % len(pids)]) or record.worker_bytes
+                record.worker_bytes = (private + (record.worker_bytes or private)) // 2
+                record.visits, record.visited = record.visits + 1, now

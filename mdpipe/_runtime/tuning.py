@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Callable, Sequence
 from logging import WARNING
 from typing import Any
@@ -39,7 +40,7 @@ class Tuning:
         self._resize = resize
         self._send = send
         self._window: Window | None = None
-        self._stepped = 0.0  # when the trainer last read from it
+        self._stepped = time.monotonic()  # when the trainer last read from it
         self._said_held_back = False
         self._apply([], self.tuner.start())
         self._set_budget(self.total)
@@ -51,6 +52,7 @@ class Tuning:
         return (settings.monitor_interval_ms if monitored else settings.autotune_interval_ms) / 1000
 
     def sample(self, now: float, epoch: int, epoch_end: bool = False) -> None:
+        began_s = time.process_time()
         window = self._sampler.close_window(now, epoch, epoch_end)
         if window.steps or window.trainer_wait_s:
             self._stepped = now
@@ -58,6 +60,7 @@ class Tuning:
             self._window = window
         self.share_out(now)
         actions, lines = self.tuner.observe(window, self.budget)
+        self._sampler.tuning_cpu_s += time.process_time() - began_s
         self._apply(actions, lines)
         if self.profiled:
             self._send(messages.Sampled(window, actions))
@@ -73,7 +76,7 @@ class Tuning:
         if len(self.peers) == 1:
             self._set_budget(self.total)
             return
-        idle = [peer is not self and now - peer._stepped > _IDLE_AFTER_S for peer in self.peers]
+        idle = [now - peer._stepped > _IDLE_AFTER_S for peer in self.peers]
         demands = [peer.tuner.demand(out) for peer, out in zip(self.peers, idle)]
         for peer, budget, out in zip(self.peers, share(self.total, demands), idle):
             peer._set_budget(budget)

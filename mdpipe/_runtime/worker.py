@@ -8,7 +8,6 @@ import os
 import signal
 import socket
 import sys
-import time
 from collections.abc import Sequence
 from typing import Any
 
@@ -18,6 +17,7 @@ from mdpipe._plan.errors import Failure
 from mdpipe._plan.graph import Node, Plan
 from mdpipe._plan.work import Outcome, Work
 from mdpipe._runtime import messages
+from mdpipe._runtime.stopwatch import Stopwatch
 from mdpipe._runtime.watchdog import STACK_SIGNAL
 from mdpipe._transport import segment
 from mdpipe._transport.block import Extent
@@ -44,19 +44,19 @@ class _Worker:
         self._node = node
         self._channel = channel
         self._mappings = Mappings(segment_fd)
-        self._waited_s = 0.0
+        self._stopwatch = Stopwatch()
 
     def _ask(self, size: int) -> Extent:
-        began = time.monotonic()
+        began = self._stopwatch.read()
         self._channel.send(messages.NeedSlot(size))
         granted: messages.Granted = self._channel.receive()
-        self._waited_s += time.monotonic() - began
+        self._stopwatch.leave_out(began)
         if granted.extent is None:
             raise Fatal(granted.refusal)
         return granted.extent
 
     def do(self, work: Work) -> Outcome:
-        began, began_cpu, self._waited_s = time.monotonic(), time.process_time(), 0.0
+        self._stopwatch.start()
         view = self._mappings.readable
         writer = SlotWriter(self._mappings.writable, work.slot, self._ask)
         job = Job(self._host, self._node, work, writer.allocate)
@@ -67,8 +67,8 @@ class _Worker:
                 chunks.append(writer.publish(block))
             except (Fatal, OSError, MemoryError) as error:
                 return Outcome([], 0, failure=job.describe(error, block.keys()[0].tolist()))
-        busy_s = time.monotonic() - began - self._waited_s
-        return job.outcome(chunks, busy_s, time.process_time() - began_cpu, writer.written_bytes)
+        busy_s, cpu_s, delay_s = self._stopwatch.stop()
+        return job.outcome(chunks, busy_s, cpu_s, writer.written_bytes)._replace(delay_s=delay_s)
 
 
 def main(

@@ -49,9 +49,10 @@ def verdict(costs: Costs, budget: Budget, bounds: Mapping[Key, Bound], tuning: b
 def _obstacle(costs: Costs, budget: Budget, plan: Plan) -> str:
     name, cause = plan.limit.op, plan.limit.cause
     heaviest = max(costs.ops, key=lambda cost: 0.0 if cost.op.remote else cost.step_cpu_s)
-    starved = [cost.op.name for cost in costs.ops if cost.starved and cost.load > 0.5]
-    if starved and cause in ("trainer", "cores", "no gain") and costs.cores_used < 0.8 * budget.cores:
-        return f"{starved[0]} waits for cores that other programs use. Run them elsewhere."
+    if cause in ("trainer", "cores") and costs.cores_used < 0.7 * budget.cores and not budget.strict_cores:
+        if starved := [cost.op.name for cost in costs.ops if cost.starved and cost.load > 0.5]:
+            return f"{starved[0]} waits for cores that other programs use. Run them elsewhere."
+        cause = "trainer"
     if cause == "cores":
         return (
             f"no cores are left, and {heaviest.op.name} takes "
@@ -59,7 +60,8 @@ def _obstacle(costs: Costs, budget: Budget, plan: Plan) -> str:
             "Make that op cheaper, do its work ahead of time, or give the job more cores."
         )
     return {
-        "trainer": "the pools keep up on average, but unevenly. A larger prefetch_size absorbs that.",
+        "trainer": "no pool is full, so work arrives unevenly or other programs delay it. "
+        "A larger prefetch_size absorbs that.",
         "remote cores": "no remote cores are left. Add nodes to the cluster.",
         "memory": f"more workers would pass the memory budget of {gauges.show_bytes(budget.memory_bytes)}. "
         "Raise it with ds.config.set_memory_budget, or make rows smaller.",

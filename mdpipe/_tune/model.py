@@ -27,7 +27,6 @@ class State:
     costs: Costs | None = None  # as last judged
     judged_s: float = 0.0
     doubted: bool = False  # a move was put off once, because costs were changing
-    squeezed: bool = False  # the last move was forced by the budget
 
 
 def decide(state: State, window: Window, budget: Budget) -> tuple[State, list[Action]]:
@@ -65,7 +64,7 @@ def fit(state: State, budget: Budget) -> tuple[State, list[Action]]:
     costs = latest_costs(state, budget)
     assert costs is not None
     actions = moves.squeeze(costs, sizing.plan(costs, budget, state.lessons.bounds), reason)
-    return moved(state, actions, squeezed=True), actions
+    return moved(state, actions), actions
 
 
 def latest_costs(state: State, budget: Budget) -> Costs | None:
@@ -127,7 +126,7 @@ def _judge(state: State, window: Window, budget: Budget) -> tuple[State, list[Ac
         elif not state.between_epochs and trials.drifted(early_costs, late_costs, factor=_SLIGHT_DRIFT):
             evidence = replace(state.evidence, samples=tuple(late))
             return replace(state, evidence=evidence, doubted=True), []
-    return moved(state, actions, trial, squeezed=trial is None), actions
+    return moved(state, actions, trial), actions
 
 
 def _propose(
@@ -149,12 +148,12 @@ def _propose(
     return [], None
 
 
-def moved(state: State, actions: list[Action], trial: Trial | None = None, squeezed: bool = False) -> State:
+def moved(state: State, actions: list[Action], trial: Trial | None = None) -> State:
     """Start on fresh evidence, under the settings that `actions` make."""
     if not actions:
         return state
     evidence = state.evidence.restarted({**(state.evidence.settings or {}), **_targets(actions)})
-    return replace(state, evidence=evidence, trial=trial, squeezed=squeezed, doubted=False, judged_s=0.0)
+    return replace(state, evidence=evidence, trial=trial, doubted=False, judged_s=0.0)
 
 
 def _targets(actions: Sequence[Action]) -> Settings:

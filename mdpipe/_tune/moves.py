@@ -114,10 +114,11 @@ def _surplus(name: str, costs: Costs, plan: Plan) -> bool:
 
 
 def _sizing_reason(cost: OpCost, plan: Plan) -> str:
+    unit = "batch" if cost.op.name.startswith("BatchOp") else "row"
     row_ms = 1000 * (cost.cpu_s + cost.wait_s)
     return (
-        f"a row takes {row_ms:.3g} ms, mostly {'waiting' if cost.waits else 'computing'}, and "
-        f"{plan.limit.rate * cost.rows_per_step:,.0f} rows a second can be used"
+        f"a {unit} takes {row_ms:.3g} ms, mostly {'waiting' if cost.waits else 'computing'}, and "
+        f"{plan.limit.rate * cost.rows_per_step:,.0f} a second can be used"
     )
 
 

@@ -30,7 +30,9 @@ def share(total: Budget, demands: Sequence[Demand]) -> list[Budget]:
     if all(idle):
         idle = [False] * len(demands)
     cores = _divide(total.cores, [(0.0, 0.0 if out else d.cores) for d, out in zip(demands, idle)], idle)
-    memory = _divide(total.memory_bytes, [(d.least_bytes, d.memory_bytes) for d in demands], idle)
+    # Spare memory goes to idle pipelines too, so that one which wakes can prefetch at once.
+    claims = [(d.least_bytes, d.memory_bytes) for d in demands]
+    memory = _divide(total.memory_bytes, claims, idle, spare_to_all=True)
     processes = _divide(total.processes, [(d.least_processes, d.processes) for d in demands], idle)
     return [
         replace(total, cores=cores[i], memory_bytes=int(memory[i]), processes=int(processes[i] + 1e-9))
@@ -38,8 +40,10 @@ def share(total: Budget, demands: Sequence[Demand]) -> list[Budget]:
     ]
 
 
-def _divide(total: float, claims: Sequence[tuple[float, float]], idle: Sequence[bool]) -> list[float]:
-    """Everyone's least; then the wants of the running, then of the idle; what is over goes to the running."""
+def _divide(
+    total: float, claims: Sequence[tuple[float, float]], idle: Sequence[bool], spare_to_all: bool = False
+) -> list[float]:
+    """Everyone's least; then the wants of the running, then of the idle; then what is over."""
     scale = min(1.0, total / (sum(least for least, _ in claims) or 1))
     shares = [least * scale for least, _ in claims]
     left = max(0.0, total - sum(shares))
@@ -49,6 +53,7 @@ def _divide(total: float, claims: Sequence[tuple[float, float]], idle: Sequence[
             given = max(0.0, min(claims[i][1] - shares[i], left / (len(group) - served)))
             shares[i] += given
             left -= given
-    for i in running:
-        shares[i] += left / len(running)
+    heirs = range(len(claims)) if spare_to_all else running
+    for i in heirs:
+        shares[i] += left / len(heirs)
     return shares

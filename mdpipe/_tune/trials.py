@@ -88,6 +88,8 @@ def check(trial: Trial, costs: Costs, lessons: Lessons) -> tuple[Lessons, list[A
     grown = [action for action in trial.actions if action.new > action.old]
     if drifted(before, costs, frozenset(action.op for action in grown if action.setting == WORKERS)):
         return lessons, [], None
+    if trial.kind == "resize" and _crowded_out(before, costs):
+        return lessons, [], None
     waits_less = costs.waited < 0.7 * before.waited and gained > -0.03
     if not waits_less and gained < max(0.02, min(0.15, trial.gain / 4)):
         blamed = [action for action in grown if trial.kind == "probe" or action.setting == WORKERS]
@@ -104,6 +106,15 @@ def check(trial: Trial, costs: Costs, lessons: Lessons) -> tuple[Lessons, list[A
         highs = {(cut.op, WORKERS): cut.new for cut in cuts if cut.setting == WORKERS}
         return lessons.with_ceilings(highs, costs), cuts, Trial("knee", tuple(cuts), costs)
     return lessons, [], None
+
+
+def _crowded_out(before: Costs, after: Costs) -> bool:
+    """Whether other programs took more of the machine: workers wait longer for cores, yet use fewer."""
+    old, new = (
+        sum(cost.op.run_delay_s or 0.0 for cost in each.ops) / each.window.duration_s
+        for each in (before, after)
+    )
+    return new > 1.5 * old + 0.1 and after.cores_used < 0.9 * before.cores_used
 
 
 def _check_cut(

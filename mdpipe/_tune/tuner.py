@@ -143,9 +143,12 @@ class Tuner:
             return []
         lines = log.epoch_lines(epoch, run) if epoch.epoch_end else []
         costs, starved = self._costs(), self.bottleneck == "data"
-        grows = any(action.new > action.old for action in actions)
+        if self._policy == "classic":
+            gives_back = not starved
+        else:
+            gives_back = self._model.trial is not None and self._model.trial.kind == "give back"
         # A shortage is news when it is first seen or acted on; after that the pipeline is steady.
-        level = WARNING if grows or (starved and not self._warned) else INFO
+        level = WARNING if (actions and not gives_back) or (starved and not self._warned) else INFO
         if starved:
             self._warned = True
             judged = costs.window if costs and self._policy == "model" and not epoch.epoch_end else epoch
@@ -155,6 +158,4 @@ class Tuner:
         elif not actions and costs:
             reason = explain.verdict(costs, self._budget, self._model.lessons.bounds, tuning=True)
             lines.append(Line(level, f"No change. {reason}"))
-        return lines + [
-            log.change_line(action, WARNING if self._model.squeezed else level) for action in actions
-        ]
+        return lines + [log.change_line(action, level) for action in actions]
