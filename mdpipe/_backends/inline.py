@@ -36,7 +36,7 @@ class InlineBackend(Backend):
         self.reship(ops)
 
     def reship(self, ops: Sequence[Any]) -> None:
-        self._ops = ops
+        self._ops = [_fresh(op) if op.keeps_state() else op for op in ops]
         self._started: set[int] = set()
         for value in reachable(code for op in ops for code in op.user_code()):
             if isinstance(value, type) and (value.__module__ == "__main__" or "<" in value.__qualname__):
@@ -122,7 +122,7 @@ class InlineBackend(Backend):
 
 
 def _fresh(op: Any) -> Any:
-    """A stateful function starts from the state that it was given in, as it does in a new worker."""
+    """A copy, as a new worker would get: the user's own object keeps the state that it was given in."""
     try:
         return pickle.loads(cloudpickle.dumps(op))
     except Exception:

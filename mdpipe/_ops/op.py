@@ -29,6 +29,10 @@ class Op(ABC):
     def user_code(self) -> list[Any]:
         return []
 
+    def keeps_state(self) -> bool:
+        """Whether running it changes an object of the user's in a way that its rows depend on."""
+        return False
+
     def prepare(self) -> None:  # noqa: B027
         """Import what is needed, once, before workers fork. Runs no user code."""
 

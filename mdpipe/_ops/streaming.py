@@ -184,6 +184,9 @@ class GeneratorOp(Op):
     def user_code(self) -> list[Any]:
         return [self.source]
 
+    def keeps_state(self) -> bool:
+        return _has_state(self.source)
+
     @cached_property
     def _seeder(self) -> Seeder | None:
         seeder = Seeder([self.source])
