@@ -51,7 +51,7 @@ class Window:
     trainer_wait_s: float = 0.0  # blocked on the pipeline, a wait in progress included
     trainer_cpu_s: float = 0.0  # the whole trainer process
     supervisor_cpu_s: float = 0.0
-    device_size: float = 0.0  # time-weighted mean of slots ready for the trainer
+    device_size: float = 0.0  # time-weighted mean of steps ready for the trainer, up to the capacity
     device_capacity: int = 1
     device_empty_s: float = 0.0
     tuning_cpu_s: float = 0.0  # the part of supervisor_cpu_s spent on sampling and deciding

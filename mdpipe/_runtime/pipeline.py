@@ -125,7 +125,7 @@ class Pipeline:
     def _took(self, number: int, released: list[int]) -> None:
         while self._sent and self._sent[0][0] <= number:
             taken, piece = self._sent.popleft()
-            self._sampler.device -= piece.ticket is not None
+            self._sampler.device -= piece.rows
             self._leases[taken] = piece.chunk.slots
             self._ledger.lease(piece.chunk.slots)
             piece.drop()
@@ -233,7 +233,7 @@ class Pipeline:
     def _deliver(self, piece: Slice) -> None:
         self._deliveries += 1
         self._sent.append((self._deliveries, piece))
-        self._sampler.device += piece.ticket is not None
+        self._sampler.device += piece.rows
         notes, self._flow.notes = self._flow.notes, []
         self._send(messages.Deliver(self._generation, notes, self._deliveries, piece.piece()))
 

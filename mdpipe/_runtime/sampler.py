@@ -41,7 +41,7 @@ def _private_bytes(pid: int) -> int:
 
 class Sampler:
     def __init__(self, root: Node, pools: list[Pool], segment_fd: int, trainer_pid: int) -> None:
-        self.device = 0  # results that wait for the trainer
+        self.device = 0  # steps that wait for the trainer: a slot may hold several
         self.tuning_cpu_s = 0.0  # spent on sampling and deciding since the last window
         self._pools = pools
         self._last_stages = [
@@ -59,7 +59,7 @@ class Sampler:
         elapsed, self._advanced = now - self._advanced, now
         for pool in self._pools:
             pool.counters.ready_s += pool.stage.ready * elapsed
-        self._device_s += self.device * elapsed
+        self._device_s += min(self.device, self._last_stages[-1].depth) * elapsed
         if not self.device:
             self._empty_s += elapsed
 

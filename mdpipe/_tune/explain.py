@@ -49,10 +49,11 @@ def verdict(costs: Costs, budget: Budget, bounds: Mapping[Key, Bound], tuning: b
 def _obstacle(costs: Costs, budget: Budget, plan: Plan) -> str:
     name, cause = plan.limit.op, plan.limit.cause
     heaviest = max(costs.ops, key=lambda cost: 0.0 if cost.op.remote else cost.step_cpu_s)
-    if cause in ("trainer", "cores") and costs.cores_used < 0.7 * budget.cores and not budget.strict_cores:
-        if starved := [cost.op.name for cost in costs.ops if cost.starved and cost.load > 0.5]:
+    if costs.cores_used < 0.7 * budget.cores and not budget.strict_cores:
+        starved = [cost.op.name for cost in costs.ops if cost.starved and cost.load > 0.5]
+        if starved and cause in ("trainer", "cores", "no gain"):
             return f"{starved[0]} waits for cores that other programs use. Run them elsewhere."
-        cause = "trainer"
+        cause = "trainer" if cause == "cores" else cause
     if cause == "cores":
         return (
             f"no cores are left, and {heaviest.op.name} takes "

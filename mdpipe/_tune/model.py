@@ -59,11 +59,9 @@ def fit(state: State, budget: Budget) -> tuple[State, list[Action]]:
         )
     else:
         return state, []
-    # An idle pipeline is granted no cores; it is sized for those that it used.
-    budget = replace(budget, cores=budget.cores or float("inf"))
     costs = latest_costs(state, budget)
     assert costs is not None
-    actions = moves.squeeze(costs, sizing.plan(costs, budget, state.lessons.bounds), reason)
+    actions = moves.squeeze(costs, sizing.cut(costs, budget), reason)
     return moved(state, actions), actions
 
 
@@ -135,7 +133,7 @@ def _propose(
     plan = sizing.plan(costs, budget, lessons.bounds)
     if budget.strict_cores and costs.cores_used > 1.03 * budget.cores:
         reason = f"the job uses {costs.cores_used:.1f} cores, and the budget is {budget.cores:.3g}"
-        if actions := moves.squeeze(costs, plan, reason):
+        if actions := moves.squeeze(costs, plan.settings, reason):
             return actions, None
     gain = min(plan.limit.rate, sizing.capacity(costs, plan.settings)) / costs.rate - 1
     gross = moves.supply(plan, settings_of(costs.window)) < _GROSS_SUPPLY

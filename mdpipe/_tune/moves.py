@@ -100,10 +100,10 @@ def probe(costs: Costs, budget: Budget, plan: Plan, bounds: Mapping[Key, Bound])
     return []
 
 
-def squeeze(costs: Costs, plan: Plan, reason: str) -> list[Action]:
-    """Cut whatever is above the plan, to get back inside the budget."""
+def squeeze(costs: Costs, most: Settings, reason: str) -> list[Action]:
+    """Cut whatever is above `most`, to get back inside the budget."""
     now = settings_of(costs.window)
-    return _actions(costs, {key: min(now[key], plan.settings[key]) for key in now}, lambda *_: reason)
+    return _actions(costs, {key: min(now[key], most[key]) for key in now}, lambda *_: reason)
 
 
 def _surplus(name: str, costs: Costs, plan: Plan) -> bool:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -11,6 +11,7 @@ from mdpipe._metrics.window import Budget
 from mdpipe._tune import gauges
 from mdpipe._tune.actions import DEPTH, MAX_DEPTH, WORKERS, Key, Settings
 from mdpipe._tune.costs import Costs, OpCost
+from mdpipe._tune.evidence import settings_of
 
 BASE_DEPTH = 2
 HEADROOM = 1.15
@@ -79,17 +80,39 @@ def plan(costs: Costs, budget: Budget, bounds: Mapping[Key, Bound]) -> Plan:
         best = _plan_for(costs, budget, ceilings, top)
         if fits(costs, budget, best.settings, _MEMORY_FILL):
             return best
-    low, high = 0.0, 1.0
-    for _ in range(14):
-        part = (low + high) / 2
-        tried = _plan_for(costs, budget, ceilings, top, part)
-        low, high = (part, high) if fits(costs, budget, tried.settings, _MEMORY_FILL) else (low, part)
+    low, high = _largest(
+        lambda part: fits(costs, budget, _plan_for(costs, budget, ceilings, top, part).settings, _MEMORY_FILL)
+    )
     over = _plan_for(costs, budget, ceilings, top, high).settings
     cause: Cause = "processes" if processes(costs, over) > budget.processes else "memory"
     best = _plan_for(costs, budget, ceilings, top, low)
     deeper = {key: BASE_DEPTH if key[1] == DEPTH else value for key, value in best.settings.items()}
     settings = deeper if fits(costs, budget, deeper, _MEMORY_FILL) else best.settings
     return Plan(settings, Limit(min(top.rate, capacity(costs, settings)), cause), best.needs)
+
+
+def cut(costs: Costs, budget: Budget) -> Settings:
+    """The present settings, scaled down to the budget: depth first. It needs no knowledge of rates."""
+
+    def scaled(part: float) -> Settings:  # depths shrink as it goes from 2 to 1, and pools from 1 to 0
+        settings: Settings = {}
+        for op in (cost.op for cost in costs.ops):
+            settings[op.name, WORKERS] = max(op.min_workers, int(op.workers * min(1.0, part)))
+            depth = max(min(op.depth, BASE_DEPTH), int(op.depth * (part - 1)))
+            settings[op.name, DEPTH] = depth if part >= 1 else 1 if short_of_memory else op.depth
+        return settings
+
+    short_of_memory = memory(costs, settings_of(costs.window)) > budget.memory_bytes * _MEMORY_FILL
+    return scaled(2 * _largest(lambda part: fits(costs, budget, scaled(2 * part), _MEMORY_FILL))[0])
+
+
+def _largest(holds: Callable[[float], bool]) -> tuple[float, float]:
+    """Close bounds on the largest share, from 0 to 1, for which a condition holds."""
+    low, high = 0.0, 1.0
+    for _ in range(14):
+        middle = (low + high) / 2
+        low, high = (middle, high) if holds(middle) else (low, middle)
+    return low, high
 
 
 def fits(costs: Costs, budget: Budget, settings: Settings, fill: float = 1.0) -> bool:
