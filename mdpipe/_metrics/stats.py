@@ -25,6 +25,12 @@ class OpStats:
     """Rows that it has made, prefetched ones included."""
     restarts: int = 0
     """Workers that died and were replaced."""
+    remote: bool = False
+    """Whether its workers are Ray actors. It then has no `pids`."""
+    actors: tuple[tuple[str, int], ...] = ()
+    """For each actor that runs, its node's address and its pid there."""
+    includes: tuple[str, ...] = ()
+    """Remote ops before it that run inside its workers, and so are not listed themselves."""
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ from mdpipe._plan.cursor import Cursor, Demand, Folded, Place, fold, part_of
 from mdpipe._plan.cutting import Blocks, Fed, Sequenced, Units
 from mdpipe._plan.errors import Failure
 from mdpipe._plan.graph import POOLED, Kind, Node, Plan
+from mdpipe._plan.placement import open_fused
 from mdpipe._plan.stages import Stage
 from mdpipe._plan.streams import END, Chunk, Item, Joined, Parts, Stream, Trimmed
 from mdpipe._plan.work import PassId
@@ -80,6 +81,8 @@ class Flow:
         if node.kind in (Kind.REPEAT, Kind.CONCAT):
             return self._join(node, pass_id, demand, folded, note)
         inputs = [self._open(node.inputs[port], below, asked) for port, below, asked in folded.inputs]
+        if node.fused:
+            return open_fused(node, pass_id, demand, inputs)
         if node.kind not in POOLED:
             skip = node.count if node.kind is Kind.SKIP and folded.inputs[0][2].start == 0 else 0
             limit = None

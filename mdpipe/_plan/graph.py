@@ -55,6 +55,7 @@ class Settings:
     ordered: bool = True
     local_ranks: int = 1
     portable: bool = False
+    cluster: tuple[str, str] | None = None  # Ray's address, and its runtime_env as JSON
 
 
 @dataclass(frozen=True, eq=False)
@@ -80,6 +81,7 @@ class Node:
     depth: int | None = None
     min_workers: int = 1
     max_workers: int | None = None
+    cluster: str | None = None  # it runs on the Ray cluster at this address; empty: the default one
     # Set by the plan.
     number: int = -1
     stage: int = -1
@@ -87,6 +89,12 @@ class Node:
     salt: tuple[int, int] = (0, 0)  # first source, and distance from it: appending changes no draw
     align: int = 1  # the size of the batch that its rows will join
     rows_per_step: float | None = None
+    fused: bool = False  # it has no pool, and runs inside the op that reads it
+    stays_remote: bool = False  # the op that reads it is remote too
+
+    @property
+    def remote(self) -> bool:
+        return self.cluster is not None
 
     def walk(self) -> Iterator[Node]:
         """Sources first."""
@@ -102,7 +110,7 @@ class Node:
     def feeders(self) -> Iterator[Node]:
         """The nearest pooled nodes upstream."""
         for child in self.inputs:
-            yield from (child,) if child.kind in POOLED else child.feeders()
+            yield from (child,) if child.kind in POOLED and not child.fused else child.feeders()
 
 
 @dataclass(frozen=True)

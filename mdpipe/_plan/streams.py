@@ -8,12 +8,12 @@ from __future__ import annotations
 import enum
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, Protocol
 
 from mdpipe._plan.errors import Failure
 from mdpipe._plan.graph import Edit
-from mdpipe._plan.work import Piece
+from mdpipe._plan.work import Fused, Piece
 
 
 class End(enum.Enum):
@@ -47,7 +47,7 @@ class Chunk:
 class Slice:
     __slots__ = ("chunk", "edits", "rows", "start", "ticket")
 
-    def __init__(self, chunk: Chunk, start: int, rows: int, edits: tuple[Edit, ...] = ()) -> None:
+    def __init__(self, chunk: Chunk, start: int, rows: int, edits: tuple[Edit | Fused, ...] = ()) -> None:
         chunk.refs += 1
         self.chunk = chunk
         self.start = start
@@ -140,7 +140,7 @@ class Inbox:
 class Trimmed(Stream):
     """Take, skip, rename and project: drops `skip` rows, then passes `limit`."""
 
-    def __init__(self, source: Stream, skip: int, limit: int | None, edit: Edit | None) -> None:
+    def __init__(self, source: Stream, skip: int, limit: int | None, edit: Edit | Fused | None) -> None:
         self._source = source
         self._skip = skip
         self._limit = limit
@@ -173,6 +173,23 @@ class Trimmed(Stream):
 
     def settled(self) -> bool:
         return self._source.settled()
+
+
+class Given(Stream):
+    """Chunks that are all there from the start."""
+
+    def __init__(self, chunks: Iterable[Chunk]) -> None:
+        self._chunks = iter(chunks)
+
+    def pull(self) -> Item | None:
+        chunk = next(self._chunks, None)
+        return END if chunk is None else Slice(chunk, 0, chunk.rows)
+
+    def close(self) -> None:
+        self._chunks = iter(())
+
+    def settled(self) -> bool:
+        return True
 
 
 class Parts:

@@ -32,6 +32,27 @@ class Work(NamedTuple):
     poison: dict[int, str] | None = None  # keys of rows to fail unrun, with the cause
 
 
+class Unread(NamedTuple):
+    """The body of a fused source's chunk: rows that whoever gets them must read."""
+
+    stage: int
+    pass_id: PassId
+    units: Sequence[int]
+
+
+class Fused(NamedTuple):
+    """Among a piece's edits: a fused map that whoever gets the piece must run on it."""
+
+    stage: int
+    pass_id: PassId
+
+
+class Held(NamedTuple):
+    """The body of a chunk that lies on a cluster. Sent to the gateway, it lets the chunk go."""
+
+    number: int
+
+
 class BlockDetail(NamedTuple):
     skip: int
     stop: int | None

@@ -10,6 +10,7 @@ from functools import partial
 from typing import Any, Protocol
 
 from mdpipe._plan.errors import Failure
+from mdpipe._plan.work import Held
 from mdpipe._runtime import messages
 from mdpipe._runtime.loop import Loop
 from mdpipe._runtime.pool import Pool, Worker
@@ -26,6 +27,7 @@ class Listener(Protocol):
     def on_template_lost(self, failure: Failure | None) -> None: ...
     def fail(self, failure: Failure) -> None: ...
     def warn(self, text: str) -> None: ...
+    def on_joined(self, joined: messages.Joined) -> None: ...
 
 
 def exit_cause(code: int) -> str:
@@ -56,6 +58,9 @@ class Crew:
         self._shipped = True
         for pool in self._pools:
             self.replace(pool)
+
+    def let_go(self, held: Held) -> None:
+        self._loop.post(self._template, held)
 
     def replace(self, pool: Pool) -> None:
         for worker in list(pool.workers):
@@ -122,7 +127,7 @@ class Crew:
             if worker in worker.pool.idle:
                 worker.pool.idle.remove(worker)
         elif type(message) is messages.Ready:
-            worker.ready, worker.pool.failed_starts = True, 0
+            worker.ready, worker.actor, worker.pool.failed_starts = True, message.actor, 0
             worker.pool.idle.insert(0, worker)
             self.adjust()
         else:
@@ -134,12 +139,18 @@ class Crew:
             self.close(at_once=True)
             self._listener.on_template_lost(message and message.failure)
             return
+        if type(message) is messages.Joined:
+            self._listener.on_joined(message)
+            return
+        if type(message) is messages.Log:
+            self._listener.warn(message.text)
+            return
         worker = self.seated[message.seat]
         pool = worker.pool
         if type(message) is messages.Spawned:
             self._starting -= 1
             worker.pid = message.pid
-            if message.pid is None:
+            if message.pid is None and not pool.node.remote:
                 self._forget(worker)
                 self._cannot_grow(pool, message.error)
             elif worker.leaving:
@@ -148,11 +159,11 @@ class Crew:
             if worker.channel is not None:
                 self._loop.read(worker.channel)  # it may have finished its task first
             self._forget(worker)
-            self._listener.on_exit(worker, exit_cause(message.code))
+            self._listener.on_exit(worker, message.cause or exit_cause(message.code))
             pool.failed_starts += not worker.ready and not worker.leaving
             if pool.failed_starts >= _MAX_FAILED_STARTS + pool.size:
                 self._shipped = False
-                cause = f"its workers die as they start: the last {exit_cause(message.code)}"
+                cause = f"its workers die as they start: the last {message.cause or exit_cause(message.code)}"
                 self._listener.fail(Failure(pool.node.name, cause))
         self.adjust()
 

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 from mdpipe._plan.flow import Flow
 from mdpipe._plan.graph import Kind, Plan
 from mdpipe._plan.stages import Task
-from mdpipe._plan.work import Outcome
+from mdpipe._plan.streams import Chunk
+from mdpipe._plan.work import Held, Outcome
 from mdpipe._runtime import messages
 from mdpipe._runtime.ledger import Extent, Ledger, slot_size
 from mdpipe._runtime.loop import Loop
@@ -19,7 +22,8 @@ class Dispatcher:
 
     def __init__(self, loop: Loop, plan: Plan, segment_fd: int) -> None:
         self.ledger = ledger = Ledger(segment_fd, len(plan.stages), plan.settings.portable)
-        self.flow = Flow(plan, lambda chunk: ledger.release(chunk.slots))
+        self.flow = Flow(plan, self._free)
+        self.let_go: Callable[[Held], None] = lambda held: None
         self.pools = [Pool(stage, ring) for stage, ring in zip(self.flow.stages, ledger.rings)]
         self.running = 0  # tasks that workers have
         self.waiting: list[Worker] = []  # for a slot
@@ -28,6 +32,11 @@ class Dispatcher:
         self.allowed_bytes = self.ring_bytes = self._prefetch_bytes = self._ceiling_bytes = 0
         self._loop = loop
         self._downstream_first = self.pools[::-1]
+
+    def _free(self, chunk: Chunk) -> None:
+        self.ledger.release(chunk.slots)
+        if type(chunk.body) is Held:
+            self.let_go(chunk.body)
 
     def set_budget(self, allowed_bytes: int, ring_bytes: int) -> None:
         """Rings keep within `ring_bytes` where they can, and within `allowed_bytes` always."""

@@ -55,7 +55,9 @@ class Child:
         self._ended = False
 
     @classmethod
-    def spawn(cls, module: str, arguments: Sequence[int], fds: Sequence[int]) -> Child:
+    def spawn(
+        cls, module: str, arguments: Sequence[int], fds: Sequence[int], own_session: bool = True
+    ) -> Child:
         package = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
         paths = [*(os.path.abspath(path) for path in sys.path if isinstance(path, str)), package]
         boot = json.dumps([paths, sys.argv, list(arguments)], default=str)
@@ -64,7 +66,7 @@ class Child:
             stdin=subprocess.DEVNULL,
             pass_fds=fds,
             env=os.environ | ONE_THREAD,
-            start_new_session=True,
+            start_new_session=own_session,
         )
         return cls(popen.pid, popen)
 

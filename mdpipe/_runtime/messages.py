@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from mdpipe._plan.errors import Failure
 from mdpipe._plan.graph import Plan
-from mdpipe._plan.work import Outcome, Piece, Work
+from mdpipe._plan.work import Held, Outcome, Piece, Work
 
 Notes = list[tuple[Any, Any]]
 Sizes = dict[str, tuple[int, int]]  # workers and depth, by op name
@@ -107,24 +107,45 @@ class Spawn(NamedTuple):
 
 class Spawned(NamedTuple):
     seat: int
-    pid: int | None
+    pid: int | None  # None: it failed, or is remote
     error: str = ""
 
 
 class Exited(NamedTuple):
     seat: int
     code: int  # minus the signal's number, if one ended it
+    cause: str = ""  # of a remote worker, which has no code
 
 
 class LoadFailed(NamedTuple):
     failure: Failure
 
 
+# From the template to its gateway and back. It also passes on Spawn, Held, Spawned, Exited and Log.
+
+ACTORS_PER_CORE = 16  # each reserves this part of a CPU, so that waiting ops can outnumber the cores
+
+
+class ShipRemote(NamedTuple):
+    """With two descriptors of pickled ops, unless there is a refusal."""
+
+    plan: Plan
+    paths: dict[int, str]  # by source: a file that every node must see
+    refusal: str
+
+
+class Joined(NamedTuple):
+    """Sent again when the cluster's size changes."""
+
+    cores: float
+    gateway_pid: int
+
+
 # Between the supervisor and a worker, besides Work and Outcome.
 
 
 class Ready(NamedTuple):
-    pass
+    actor: tuple[str, int] | None = None  # of a remote worker: its node's address, and its pid there
 
 
 class NeedSlot(NamedTuple):
@@ -139,4 +160,5 @@ class Granted(NamedTuple):
 ALL = (
     Work, Outcome, Open, Ship, Start, Took, Supply, Call, Deliver, Event, Log, Sampled, Reply,
     Spawn, Spawned, Exited, LoadFailed, Ready, NeedSlot, Granted,
+    ShipRemote, Joined, Held, Lost,
 )  # fmt: skip

@@ -49,7 +49,7 @@ class Pipeline:
         self._pools = {pool.node.name: pool for pool in self._work.pools}
         template = Channel(socket.socket(fileno=template_fd), messages.ALL)
         self._crew = Crew(loop, template, opened.template_pid, self._work.pools, self)
-        self._crew.wake = self._wake
+        self._crew.wake, self._work.let_go = self._wake, self._crew.let_go
         self._watchdog = Watchdog(plan.settings, segment_fd, stack_fd, self.warn)
         self._sampler = Sampler(plan.root, self._work.pools, segment_fd, trainer_pid)
         self.tuning = Tuning(plan.settings, self._work, self._sampler, self.resize, self._send)
@@ -178,6 +178,11 @@ class Pipeline:
         if type(message) is messages.NeedSlot:
             self._work.ask(worker, message.size)
             return
+        if type(message) is messages.Lost:  # an empty outcome follows
+            if worker.task is not None and not worker.task.stream.abandoned:
+                self._flow.close()
+                self._tell(message)
+            return
         self._work.finish(worker, message)
         if worker.number >= worker.pool.size:
             self._crew.adjust()
@@ -191,9 +196,7 @@ class Pipeline:
             row = self._watchdog.row_of(worker)[1] if wanted else None
             failure = Failure(node.name, failure.cause, row, epoch=task and task.stream.pass_id[0])  # type: ignore[arg-type]
             what = f"timed out on row {row}" if worker.timed_out else cause
-            self.warn(
-                f"A worker of {node.name} (pid {worker.pid}) {what}; it is replaced, and its work redone"
-            )
+            self.warn(f"A worker of {node.name} ({worker.label}) {what}; it is replaced, and its work redone")
         if (node.kind is Kind.SEQUENCE or node.stateful) and not worker.leaving and (worker.chunks or task):
             self._flow.close()
             self._tell(messages.Lost(failure))
@@ -204,6 +207,9 @@ class Pipeline:
             task.stream.put_back(task)
         else:
             task.stream.finish(task, Outcome([], 0, failure=failure), worker.number)
+
+    def on_joined(self, joined: messages.Joined) -> None:
+        self.joined = joined
 
     def on_template_lost(self, failure: Failure | None) -> None:
         self._work.running, self._work.waiting = 0, []

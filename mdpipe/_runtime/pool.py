@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
+import signal
+import socket
 from dataclasses import dataclass, field
 
 from mdpipe._plan.stages import Stage, Task
@@ -29,6 +32,7 @@ class Worker:
     seen_key: int = 0
     warnings: int = 0
     timed_out: bool = False
+    actor: tuple[str, int] | None = None  # a remote worker has this, once it is ready, and never a pid
 
     def signal(self, number: int) -> None:
         if self.pid is not None:
@@ -36,6 +40,15 @@ class Worker:
                 os.kill(self.pid, number)
             except (ProcessLookupError, PermissionError):
                 pass
+        elif self.pool.node.remote and self.channel is not None and number == signal.SIGKILL:
+            with contextlib.suppress(OSError):  # the gateway ends the actor of a proxy that is cut off
+                self.channel.socket.shutdown(socket.SHUT_RDWR)
+
+    @property
+    def label(self) -> str:
+        if self.actor is not None:
+            return "pid {1} on Ray node {0}".format(*self.actor)
+        return "a Ray actor" if self.pool.node.remote else f"pid {self.pid}"
 
 
 @dataclass

@@ -101,7 +101,10 @@ def _page_up(offset: int) -> int:
 
 def unpack(fd: int) -> tuple[Plan, list[Any]]:
     """Buffers are mapped copy-on-write: all workers share them, and an edit stays in its process."""
-    view = memoryview(mmap.mmap(fd, 0, flags=mmap.MAP_PRIVATE))
+    return unpack_view(memoryview(mmap.mmap(fd, 0, flags=mmap.MAP_PRIVATE)))
+
+
+def unpack_view(view: memoryview) -> tuple[Plan, list[Any]]:
     (count,) = struct.unpack_from("<Q", view)
     parts, at = [], 8 + 8 * count
     for size in struct.unpack_from(f"<{count}Q", view, 8):

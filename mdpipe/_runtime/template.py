@@ -21,13 +21,14 @@ from mdpipe._ops.job import describe
 from mdpipe._ops.op import Op
 from mdpipe._plan.graph import Plan
 from mdpipe._runtime import launch, messages, shipping, worker
+from mdpipe._runtime.remote.link import GatewayLink
 from mdpipe._transport import segment
 from mdpipe._transport.channel import Channel, Closed
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
-def _use_one_thread() -> None:
+def use_one_thread() -> None:
     """The environment covers libraries that load later; these may have loaded already."""
     if "cv2" in sys.modules:
         sys.modules["cv2"].setNumThreads(0)  # 1 can hang after a fork
@@ -35,6 +36,13 @@ def _use_one_thread() -> None:
         sys.modules["torch"].set_num_threads(1)
     if "pyarrow" in sys.modules:
         sys.modules["pyarrow"].set_cpu_count(1)
+
+
+def keep_heap_warm(array_bytes: int, kept_bytes: int) -> None:
+    """Or glibc faults in fresh pages for every image-sized temporary."""
+    if hasattr(segment.libc, "mallopt"):
+        segment.libc.mallopt(_M_MMAP_THRESHOLD, array_bytes)
+        segment.libc.mallopt(_M_TRIM_THRESHOLD, kept_bytes)
 
 
 def _reopen_files(ours: Sequence[int]) -> None:
@@ -66,6 +74,7 @@ class _Template:
         self._inherited = loaded
         self._loaded = loaded
         self._children: dict[int, Any] = {}
+        self._gateway = GatewayLink(segment_fd)
         self._pid = os.getpid()
         self._woken, self._waker = socket.socketpair()
         self._waker.setblocking(False)
@@ -77,10 +86,14 @@ class _Template:
         signal.signal(signal.SIGCHLD, lambda *_: None)
         signal.set_wakeup_fd(self._waker.fileno(), warn_on_full_buffer=False)
         while True:
-            if self._woken in wait([self._channel.socket, self._woken]):
+            if self._woken in wait([self._channel.socket, self._woken, *self._gateway.sockets]):
                 self._woken.recv(4096)
+            self._gateway.relay(self._channel)
             pending = self._channel.poll()
             while pending:
+                if self._gateway.take(pending[0], self._channel.fds):
+                    pending.popleft()
+                    continue
                 message, fd = pending.popleft(), self._channel.fds.popleft()
                 if type(message) is messages.Ship:
                     self._load(fd)
@@ -99,9 +112,10 @@ class _Template:
             import pyarrow  # noqa: F401
 
             loaded = self._inherited or shipping.unpack(fd)
+            self._gateway.ship(*loaded)
             for op in loaded[1]:
                 op.prepare()
-            _use_one_thread()
+            use_one_thread()
             self._loaded = loaded
         except BaseException as error:
             self._channel.send(messages.LoadFailed(describe("Loading the pipeline", error)))
@@ -127,7 +141,8 @@ class _Template:
         signal.set_wakeup_fd(-1)
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         warnings.filters.pop(0)  # type: ignore[attr-defined]
-        for each in (self._channel, self._woken, self._waker):
+        self._channel.close()
+        for each in (self._woken, self._waker, *self._gateway.sockets):
             each.close()
         _reopen_files(self._files)
         worker.main(plan, ops, spawn, fd, *self._files)
@@ -147,9 +162,7 @@ def main(fd: int, segment_fd: int, stack_fd: int, loaded: tuple[Plan, list[Op]] 
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     for each in (fd, segment_fd, stack_fd):
         os.set_inheritable(each, False)
-    if hasattr(segment.libc, "mallopt"):  # or glibc faults in fresh pages for every image-sized temporary
-        segment.libc.mallopt(_M_MMAP_THRESHOLD, 16 << 20)
-        segment.libc.mallopt(_M_TRIM_THRESHOLD, 32 << 20)
+    keep_heap_warm(16 << 20, 32 << 20)
     try:
         _reopen_files((segment_fd, stack_fd))
         template = _Template(fd, segment_fd, stack_fd, loaded)

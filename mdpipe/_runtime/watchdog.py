@@ -37,7 +37,7 @@ class Watchdog:
     def cause(self, worker: Worker, exit_cause: str) -> str:
         if worker.timed_out:
             return f"TimeoutError: no result within the {self._settings.row_timeout_s:g} s of set_row_timeout"
-        return f"it kills every worker that runs it: the last (pid {worker.pid}) {exit_cause}"
+        return f"it kills every worker that runs it: the last ({worker.label}) {exit_cause}"
 
     def blame(self, worker: Worker, task: Task, exit_cause: str) -> bool:
         """Prepare a dead worker's task to be redone. False if there is no point in that."""
@@ -54,7 +54,8 @@ class Watchdog:
         timeout_s, warning_s = self._settings.row_timeout_s, self._settings.stall_warning_s
         shortest = min(warning_s, timeout_s or warning_s, _ABANDONED_GRACE_S)
         for worker in list(workers):
-            if worker.needs_bytes or (worker.task is None and worker.ready) or worker.pid is None:
+            unborn = worker.pid is None and not worker.pool.node.remote
+            if worker.needs_bytes or (worker.task is None and worker.ready) or unborn:
                 worker.since = now
             if worker.leaving and now - worker.since > _ABANDONED_GRACE_S:
                 worker.signal(signal.SIGKILL)
@@ -76,7 +77,10 @@ class Watchdog:
                 doing = (
                     "starting" if not worker.ready else f"on row {index}" if key else f"on rows from {index}"
                 )
-                text = f"{worker.pool.node.name} has been {doing} for {stalled_s:.0f} s, in pid {worker.pid}"
+                text = f"{worker.pool.node.name} has been {doing} for {stalled_s:.0f} s, in {worker.label}"
+                if worker.pid is None:  # it is remote, and no signal reaches it
+                    self._warn(text)
+                    continue
                 os.ftruncate(self._stack_fd, 0)
                 worker.signal(STACK_SIGNAL)
                 self._asked = text, now

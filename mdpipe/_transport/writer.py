@@ -52,6 +52,12 @@ class SlotWriter:
         self._in_place[array.__array_interface__["data"][0]] = extent, body
         return array
 
+    def copy_in(self, encoded: Memory) -> tuple[Extent, int]:
+        """Place a record batch that was written elsewhere. Returns its slot, and its offset there."""
+        extent, memory, at = self._reserve(0, len(encoded))
+        memory[at : at + len(encoded)] = encoded
+        return extent, at
+
     def _claim(self, name: str, column: Column) -> Stored | None:
         if not isinstance(column, Dense) or column.array.base is None or not column.array.flags.c_contiguous:
             return None

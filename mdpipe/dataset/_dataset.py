@@ -13,7 +13,8 @@ from mdpipe._ops.batching import BatchInfo, BatchOp, Collator
 from mdpipe._ops.mapping import BatchedMapOp, FilterOp, FlatMapOp, MapOp, ZipOp
 from mdpipe._plan.checks import check_bool, check_callable, check_int, check_names, check_number
 from mdpipe._plan.graph import Kind, Node
-from mdpipe.dataset import _nodes, _splitting
+from mdpipe._plan.placement import distributed
+from mdpipe.dataset import _cluster, _nodes, _splitting
 from mdpipe.dataset._reading import Readable, open_rows
 
 Names = str | Sequence[str]
@@ -259,6 +260,15 @@ class Dataset(Readable):
             {"input_columns": old, "output_columns": new},
         )
         return self._then(Kind.EDIT, "RenameOp", None, params, columns=columns, edit=(old, new))
+
+    def distribute(self, address: str | None = None) -> Dataset:
+        """Run every op up to here on a Ray cluster. Later ops stay on this machine; the data is the same.
+
+        `address` is the "host:port" of the cluster's head. By default it is the cluster that this process
+        has joined with `ray.init`, or else that of `RAY_ADDRESS`, or else the one running on this machine.
+        It needs the extra `mdpipe[ray]`.
+        """
+        return self._wrap(distributed(self._node, _cluster.check_address(address)))
 
     def apply(self, apply_func: Callable[[Dataset], Dataset]) -> Dataset:
         """`apply_func(self)`, for chaining."""

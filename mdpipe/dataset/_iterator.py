@@ -10,6 +10,7 @@ from mdpipe._metrics.stats import Stats
 from mdpipe._plan.checks import check_int
 from mdpipe._plan.cursor import Cursor
 from mdpipe._plan.graph import MAX_DEPTH, MAX_WORKERS, Node, Settings
+from mdpipe._plan.placement import fused_into
 from mdpipe.dataset import _launch, _tree
 from mdpipe.dataset._state import StateFormat
 
@@ -87,6 +88,9 @@ class Iterator(Generic[_T]):
         finishes its chunk before it leaves.
         """
         stages = {node.name: node for node in self._run.plan.stages}
+        for name, stage in stages.items():
+            if any(each.name == op for each in fused_into(stage)):
+                raise ValueError(f"{op} runs inside the Ray actors of {name}; resize that op")
         if op not in stages:
             raise ValueError(f"there is no op {op!r}; the ops are {list(stages)}")
         node, workers, depth = stages[op], num_parallel_workers, prefetch_size

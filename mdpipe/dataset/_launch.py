@@ -22,7 +22,7 @@ from mdpipe._runtime import limits, ranks
 from mdpipe._runtime.log import log
 from mdpipe._runtime.messages import Sizes
 from mdpipe._tune import saved
-from mdpipe.dataset import _tree
+from mdpipe.dataset import _cluster, _tree
 
 _results: dict[str, dict[str, Any]] = {}  # by path, then by pipeline: a file holds all of the process's
 
@@ -40,6 +40,7 @@ def start(root: Node, settings: Settings, epochs: int | None, quiet: bool = Fals
     if settings.debug:
         backend = InlineBackend(plan, ops)
     else:
+        plan, ops = _cluster.placed(plan, ops)
         tree = _tree.describe(root, plan.root)
         sizes = {} if quiet else _loaded_sizes(plan, tree)
         backend = LocalBackend(plan, ops, sizes, partial(_save, plan.settings, tree))

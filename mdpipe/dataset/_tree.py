@@ -50,7 +50,7 @@ def with_steps_per_epoch(root: Node) -> Node:
 def describe(node: Node, placed: Node) -> dict[str, Any]:
     """The tree of a saved tuning result. `placed` is the same node in the plan."""
     described = {"op_type": node.label, **{key: _plain(value) for key, value in node.params.items()}}
-    if placed.name:
+    if placed.name and not placed.fused:
         described["name"] = placed.name
     return described | {"children": [describe(*pair) for pair in zip(node.inputs, placed.inputs)]}
 

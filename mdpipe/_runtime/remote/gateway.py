@@ -1,0 +1,61 @@
+"""The gateway process. It is to remote workers what the template is to local ones."""
+
+from __future__ import annotations
+
+import os
+import socket
+import sys
+import threading
+from typing import Any, NoReturn
+
+from mdpipe._plan.work import Held
+from mdpipe._runtime import messages
+from mdpipe._runtime.remote.cluster import Cluster, Shipment
+from mdpipe._runtime.remote.proxy import Proxy
+from mdpipe._transport.channel import Channel, Closed
+
+
+def _serve(channel: Channel, segment_fd: int) -> None:
+    lock = threading.Lock()
+
+    def tell(message: Any) -> None:
+        with lock:
+            channel.send(message)
+
+    cluster = shipment = None
+    while True:
+        message = channel.receive()
+        if type(message) is messages.ShipRemote:
+            fds = [] if message.refusal else [channel.fds.popleft() for _ in range(2)]
+            shipment = Shipment(message, fds)
+            for fd in fds:
+                os.close(fd)
+            assert message.plan.settings.cluster is not None
+            cluster = cluster or Cluster(*message.plan.settings.cluster, tell)
+            continue
+        assert cluster is not None and shipment is not None
+        if type(message) is Held:
+            del cluster.held[message.number]
+        else:
+            proxy = Proxy(cluster, shipment, message, channel.fds.popleft(), segment_fd, tell)
+            tell(messages.Spawned(message.seat, None))
+            threading.Thread(target=proxy.serve, daemon=True).start()
+
+
+def _crash(failed: threading.ExceptHookArgs) -> None:
+    """A proxy that ended unheard would leave its task waiting for ever."""
+    threading.__excepthook__(failed)
+    os._exit(1)
+
+
+def main(fd: int, segment_fd: int) -> NoReturn:
+    threading.excepthook = _crash
+    try:
+        for each in (fd, segment_fd):
+            os.set_inheritable(each, False)
+        _serve(Channel(socket.socket(fileno=fd), messages.ALL, carries_fds=True), segment_fd)
+    except Closed:
+        pass
+    except BaseException:
+        sys.excepthook(*sys.exc_info())
+    os._exit(1)

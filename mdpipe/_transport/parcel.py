@@ -1,0 +1,68 @@
+"""Blocks on their way between machines: the record batches that a slot would hold, each in its own array."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from mdpipe._transport.arrow import Memory
+from mdpipe._transport.block import Block, Extent, Stored
+from mdpipe._transport.objects import ALIGNMENT
+from mdpipe._transport.writer import Published, SlotWriter, open_block
+
+_TAIL_BYTES = 2 * ALIGNMENT  # a record batch's padding and end marker
+
+
+class Parcel(NamedTuple):
+    rows: int
+    nbytes: int
+    body: bytes
+    batches: dict[Extent, Memory]
+
+    def open(self) -> Block:
+        """Its columns are views, and refer to no slot, so that they can go into another parcel."""
+        block = open_block(self.body, self.batches.__getitem__)
+        return Block.of(block.keys(), block.names, block.columns())
+
+    def unload(self, writer: SlotWriter) -> Published:
+        """Copy the record batches, as they are, into a slot."""
+        block = open_block(self.body, self.batches.__getitem__)
+        places = {extent: writer.copy_in(memory) for extent, memory in self.batches.items()}
+        block.parts = [
+            part._replace(extent=places[part.extent][0], body=places[part.extent][1] + part.body)
+            for part in block.parts
+            if isinstance(part, Stored)
+        ]
+        return writer.publish(block)
+
+
+class Packer:
+    """One task's results. What is computed into an array from `allocate` is not copied to be packed."""
+
+    def __init__(self) -> None:
+        arrays: dict[Extent, Memory] = {}
+
+        def make(size: int) -> Extent:
+            memory = np.empty(size + ALIGNMENT, np.uint8)
+            start, extent = -memory.ctypes.data % ALIGNMENT, (len(arrays), size)
+            arrays[extent] = memory[start : start + size]
+            return extent
+
+        self._arrays = arrays
+        self._writer = SlotWriter(arrays.__getitem__, None, make)
+        self.allocate = self._writer.allocate
+
+    def pack(self, blocks: Sequence[Block]) -> list[Parcel]:
+        # Last first: a block that takes the front of an array in place ends it over the next block's rows.
+        return [self._pack(block) for block in reversed(blocks)][::-1]
+
+    def _pack(self, block: Block) -> Parcel:
+        rows, nbytes, _, body = self._writer.publish(block)
+        batches = {
+            part.extent: self._arrays[part.extent][: part.body + rows * (part.row_bytes + 1) + _TAIL_BYTES]
+            for part in open_block(body, self._arrays.__getitem__).parts
+            if isinstance(part, Stored)
+        }
+        return Parcel(rows, nbytes, body, batches)
