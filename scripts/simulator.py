@@ -18,11 +18,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 from mdpipe._metrics.window import Budget, OpWindow, Window
-from mdpipe._tune import Action, Line, Tuner
+from mdpipe._tune import Action, Line, Tuner, gauges
 
 CHUNK_S = 4e-3
-CHUNK_S_PER_WORKER = 0.6e-3
-CHUNK_BYTES = 16 * 2**20
+CHUNK_BYTES = 8 * 2**20
 GAP_S = 100e-6  # between a worker's chunks
 SUPERVISOR_S = 60e-6  # CPU time for a chunk
 FORK_S = 6e-3
@@ -144,7 +143,7 @@ class Simulation:
         batch = self.trainer.batch
         if op is self.ops[-1]:
             return batch
-        rows = max(CHUNK_S, CHUNK_S_PER_WORKER * op.workers) / (op.cpu_s + op.wait_s)
+        rows = max(CHUNK_S, gauges.pool_chunk_s(op.workers)) / (op.cpu_s + op.wait_s)
         rows = max(1.0, min(rows, CHUNK_BYTES / (op.row_bytes or 1)))
         if rows >= batch:
             return batch * min(64, int(rows / batch))

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from mdpipe._plan.stages import Stage
+from mdpipe._tune.gauges import pool_chunk_s
 
 _TARGET_S = 0.004
 _REMOTE_TARGET_S = 0.04  # a call through Ray costs about a millisecond
-_TARGET_S_PER_WORKER = 0.0006  # bounds the tasks a second that a large pool asks of the supervisor
 _TARGET_BYTES = 8 << 20
 _MAX_UNITS = 4096
 _WHOLE_BATCH_S = 0.1  # up to this, a batch of large rows is one chunk, which saves copying them together
@@ -33,7 +33,7 @@ class Chunker:
         self._bytes = self._bytes * _MEMORY + nbytes
         cost_s = self._busy_s / self._units + 1e-9
         unit_bytes = max(self._bytes / self._units, nbytes / units, 1)
-        target_s = max(_REMOTE_TARGET_S if stage.node.remote else _TARGET_S, workers * _TARGET_S_PER_WORKER)
+        target_s = max(_REMOTE_TARGET_S if stage.node.remote else _TARGET_S, pool_chunk_s(workers))
         ideal = min(target_s / cost_s, min(_TARGET_BYTES, ceiling_bytes) / unit_bytes, _MAX_UNITS)
         large = written >= _LARGE_ROW_BYTES * units and align * unit_bytes <= ceiling_bytes
         if large and align * cost_s <= _WHOLE_BATCH_S:

@@ -8,7 +8,6 @@ from mdpipe._metrics.window import Budget, OpWindow, Window
 from mdpipe._tune import gauges
 
 _CHUNK_GAP_S = 100e-6  # a worker's round trip to the supervisor
-_CHUNK_S_PER_WORKER = 0.6e-3  # the runtime makes a large pool's chunks at least this long
 _UNSAMPLED_WORKER_BYTES = 8 * 2**20
 _SATURATED = 0.8
 _STARVED = 0.25
@@ -57,7 +56,7 @@ class OpCost:
 
     def _longer(self, workers: int) -> float:
         chunk_s = self.chunk_rows * (self.cpu_s + self.wait_s + self.delay_s)
-        return max(1.0, _CHUNK_S_PER_WORKER * workers / max(chunk_s, _CHUNK_S_PER_WORKER * self.op.workers))
+        return max(1.0, gauges.pool_chunk_s(workers) / max(chunk_s, gauges.pool_chunk_s(self.op.workers)))
 
 
 @dataclass(frozen=True)

@@ -43,6 +43,14 @@ def worker_range(op: OpWindow, ceiling: int) -> tuple[int, int]:
     return op.min_workers, max(op.min_workers, high)
 
 
+def pool_chunk_s(workers: int) -> float:
+    """The least work in a large pool's chunks, which bounds its tasks a second.
+
+    Where many workers share few cores, caches are cold and a task costs over half a millisecond of CPU.
+    """
+    return max(min(0.002 * workers, 0.1), 0.0006 * workers)
+
+
 def op_bytes(op: OpWindow, workers: int, depth: int) -> int:
     """The memory of a pool and its full ring, where each worker has a slot on top of the depth."""
     return op.slot_bytes * (depth + workers) + (0 if op.remote else op.worker_bytes * workers)
