@@ -14,7 +14,7 @@ _HOMES = {
     "_ops.draws": "rng",
     "_plan.errors": "PipelineError",
     "config": "ErrorSamplesMode",
-    "dataset": "Dataset EpochResult Iterator TrainResult mix train zip",
+    "dataset": "Dataset EpochResult Iterator TrainResult deserialize mix serialize train zip",
     "profiler": "Profiler",
     "samplers": "DistributedSampler PKSampler RandomSampler Sampler SequentialSampler SubsetRandomSampler "
     "SubsetSampler WeightedRandomSampler",

@@ -28,6 +28,7 @@ class ErrorSamplesMode(enum.IntEnum):
 _settings = Settings()
 _autotune: bool | None = None  # None: MDPIPE_AUTOTUNE decides
 _loaded: saved.Saved | None = None
+_without_effect = {"shared_mem": True, "watchdog": True, "numa": False}
 
 
 def _set(**values: Any) -> None:
@@ -252,6 +253,36 @@ def set_debug_mode(debug_mode_flag: bool, debug_hook_list: None = None) -> None:
 def get_debug_mode() -> bool:
     """Whether ops run in the calling process."""
     return _settings.debug
+
+
+def set_enable_shared_mem(enable: bool) -> None:
+    """Accepted for MindSpore's scripts, with no effect: rows always travel in shared memory."""
+    _without_effect["shared_mem"] = check_bool("enable", enable)
+
+
+def get_enable_shared_mem() -> bool:
+    """What was last set."""
+    return _without_effect["shared_mem"]
+
+
+def set_enable_watchdog(enable: bool) -> None:
+    """Accepted for MindSpore's scripts, with no effect: workers are always watched."""
+    _without_effect["watchdog"] = check_bool("enable", enable)
+
+
+def get_enable_watchdog() -> bool:
+    """What was last set."""
+    return _without_effect["watchdog"]
+
+
+def set_numa_enable(numa_enable: bool) -> None:
+    """Accepted for MindSpore's scripts, with no effect: workers keep the trainer's CPU affinity."""
+    _without_effect["numa"] = check_bool("numa_enable", numa_enable)
+
+
+def get_numa_enable() -> bool:
+    """What was last set."""
+    return _without_effect["numa"]
 
 
 __all__ = ["ErrorSamplesMode", "load_autotune"]

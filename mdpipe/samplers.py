@@ -41,9 +41,9 @@ def _check_limit(num_samples: Any) -> int | None:
 def _check_shuffle(shuffle: Any) -> bool:
     if not isinstance(shuffle, enum.Enum):
         return check_bool("shuffle", shuffle)
-    if shuffle.name != "GLOBAL":
+    if shuffle.name not in ("GLOBAL", "FALSE"):
         raise ValueError(f"shuffle={shuffle} does not apply to a random-access source; use True or False")
-    return True
+    return shuffle.name == "GLOBAL"
 
 
 def _check_vector(name: str, values: Any, kinds: str, what: str) -> NDArray[Any]:
@@ -103,6 +103,13 @@ class _BuiltIn(Recorded):
     def get_child(self) -> _BuiltIn | None:
         """Return the sampler given to `add_child`, or None."""
         return self.child_sampler
+
+    def get_num_samples(self) -> int | None:
+        """Return the most rows that it gives, or None if only the source limits them."""
+        indices = getattr(self, "indices", None)
+        child = self.child_sampler.get_num_samples() if self.child_sampler else None
+        limits = (self.num_samples, None if indices is None else len(indices), child)
+        return min((limit for limit in limits if limit is not None), default=None)
 
     def _arguments(self) -> dict[str, Any]:
         child = {} if self.child_sampler is None else {"child_sampler": self.child_sampler}

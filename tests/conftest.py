@@ -9,7 +9,14 @@ import mdpipe as ds
 
 @pytest.fixture(autouse=True)
 def fresh_config(monkeypatch):
-    for name in ("MDPIPE_AUTOTUNE", "MDPIPE_LOG", "RANK", "WORLD_SIZE"):
+    for name in (
+        "MDPIPE_AUTOTUNE",
+        "MDPIPE_LOG",
+        "RANK",
+        "WORLD_SIZE",
+        "SLURM_PROCID",
+        "OMPI_COMM_WORLD_RANK",
+    ):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setattr(ds.config, "_settings", ds.config.Settings())
     monkeypatch.setattr(ds.config, "_autotune", None)

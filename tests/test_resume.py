@@ -228,7 +228,7 @@ def saved_state(dataset, steps=3):
         (lambda: numbers(20).batch(2), "it has GeneratorOp.* > ShuffleOp"),
         (lambda: numbers(21).shuffle(4).batch(2), r"GeneratorOp\(ID:4\) has other data"),
         (lambda: numbers(20).shuffle(5).batch(2), r"ShuffleOp\(ID:3\) has other data or arguments"),
-        (lambda: numbers(20).shuffle(4).batch(3), r"batches of \[2\]"),
+        (lambda: numbers(20).shuffle(4).batch(3), r"batches of 2"),
     ],
 )
 def test_a_state_from_another_pipeline_is_refused_by_name(other, message):

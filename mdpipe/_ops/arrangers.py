@@ -66,6 +66,7 @@ class MixOp(SequenceOp):
     """Ends when the input that is drawn has run out, so the weights hold to the end."""
 
     weights: Sequence[float]
+    shard_id: int = 0
 
     def length(self, inputs: Sequence[Length]) -> Length:
         return _unknown(inputs)
@@ -75,7 +76,8 @@ class MixOp(SequenceOp):
 
     def arrange(self, state: Pass) -> Arrangement:
         bounds = (np.cumsum(self.weights) / sum(self.weights) * 2.0**64).tolist()[:-1]
-        for draw in _draws(_key(state), state.number):
+        key = combine(_key(state), self.shard_id) if self.shard_id else _key(state)
+        for draw in _draws(key, state.number):
             port = state.ports[bisect_right(bounds, draw)]
             if not (port.ids or (yield from port.wait())):
                 return

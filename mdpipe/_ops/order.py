@@ -101,6 +101,21 @@ class WithReplacement(Order):
         return f"with_replacement({self.length})"
 
 
+@dataclass
+class Window(Order):
+    """A run of another order's places."""
+
+    whole: Order
+    start: int
+    length: int
+
+    def indices(self, key: int, positions: Indices) -> Indices:
+        return self.whole.indices(key, positions + self.start)
+
+    def describe(self) -> str:
+        return f"window({self.start}, {self.length}) of {self.whole.describe()}"
+
+
 class Listed(Order):
     """Given indices, as they stand or shuffled."""
 

@@ -9,6 +9,7 @@ import resource
 from collections.abc import Iterator
 
 from mdpipe._metrics.window import Budget
+from mdpipe._runtime import ranks
 
 MEMORY_SHARE = 0.5  # the rest is the trainer's, with the batches that it holds
 _PROCESSES_PER_CORE = 16
@@ -21,7 +22,10 @@ def detect(
 ) -> Budget:
     """This rank's budget. A budget that the user set is the rank's own, within what the machine grants."""
     groups = list(_cgroups(root))
-    cores = min([_allowed_cores(), *(_quota(folder) for name, folder in groups if name in ("", "cpu"))])
+    quota = min([math.inf, *(_quota(folder) for name, folder in groups if name in ("", "cpu"))])
+    cores, launch = min(_allowed_cores(), quota), ranks.detect()
+    # Slurm and Open MPI may have bound this rank to its share already, which must not be divided again.
+    share = min(cores, min(max(cores, (launch and launch.host_cores) or 0), quota) / local_ranks)
     memory: float = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     tasks = _soft_limit(resource.RLIMIT_NPROC) / 2  # it counts all of the user's threads
     for name, folder in groups:
@@ -30,10 +34,10 @@ def detect(
             memory = min(memory, *(_number(folder, file) for file in files))
         if name in ("", "pids") and (limit := _number(folder, "pids.max")) < math.inf:
             tasks = min(tasks, (limit - _number(folder, "pids.current", 0.0)) * 0.75)
-    own_cores = cores / local_ranks if cpu_budget is None else min(cpu_budget, cores)
+    own_cores = share if cpu_budget is None else min(cpu_budget, cores)
     own_memory = memory * MEMORY_SHARE / local_ranks if memory_budget is None else min(memory_budget, memory)
     processes = min(
-        max(_LEAST_PROCESS_CEILING, _PROCESSES_PER_CORE * cores / local_ranks),
+        max(_LEAST_PROCESS_CEILING, _PROCESSES_PER_CORE * share),
         tasks / local_ranks,
         (_soft_limit(resource.RLIMIT_NOFILE) - _RESERVED_DESCRIPTORS) / 2,  # the template holds two a worker
     )

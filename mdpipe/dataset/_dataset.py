@@ -14,7 +14,7 @@ from mdpipe._ops.mapping import BatchedMapOp, FilterOp, FlatMapOp, MapOp, ZipOp
 from mdpipe._plan.checks import check_bool, check_callable, check_int, check_names, check_number
 from mdpipe._plan.graph import Kind, Node
 from mdpipe._plan.placement import distributed
-from mdpipe.dataset import _cluster, _nodes, _splitting
+from mdpipe.dataset import _cluster, _nodes, _ranks, _splitting
 from mdpipe.dataset._reading import Readable, open_rows
 
 Names = str | Sequence[str]
@@ -85,6 +85,9 @@ class Dataset(Readable):
             functions, inputs, outputs, _nodes.optional_function("worker_init", worker_init)
         )
         params = {"operations": functions, "input_columns": inputs, "output_columns": outputs}
+        params |= _given(
+            batched=batched, group_size=batched and group, stateful=stateful, worker_init=worker_init
+        )
         return self._then(
             Kind.GROUPS, "MapOp", op, params,
             columns=_nodes.columns_after(node, inputs or (node.columns and node.columns[:1]), outputs),
@@ -144,6 +147,9 @@ class Dataset(Readable):
 
     def _batch(self, size: Any, drop_remainder: bool, collator: Collator, pool: dict[str, Any]) -> Dataset:
         params = {"batch_size": size, "drop_remainder": check_bool("drop_remainder", drop_remainder)}
+        params |= _given(
+            per_batch_map=collator.per_batch_map, collate_fn=collator.collate_fn, pad_info=collator.pad_info
+        )
         columns = _nodes.columns_after(self._node, collator.inputs or self._node.columns, collator.outputs)
         if callable(size):
             varying = VariableBatchOp(size, drop_remainder, collator)
@@ -187,7 +193,12 @@ class Dataset(Readable):
             check_bool("drop_remainder", drop_remainder),
             Collator(pad_info=_nodes.check_pad_info(pad_info, self._node) or {}),
         )  # fmt: skip
-        params = {"column_names": names, "bucket_boundaries": bounds, "bucket_batch_sizes": sizes}
+        params = {"column_names": names, "bucket_boundaries": bounds, "bucket_batch_sizes": sizes} | _given(
+            element_length_function=element_length_function,
+            pad_info=op.collator.pad_info,
+            pad_to_bucket_boundary=pad_to_bucket_boundary,
+            drop_remainder=drop_remainder,
+        )
         return self._then(Kind.SEQUENCE, "BucketBatchByLengthOp", op, params, batches=True)
 
     def pack(self, column: str, length: int, drop_remainder: bool = True) -> Dataset:
@@ -298,6 +309,26 @@ class Dataset(Readable):
         counts = _splitting.part_sizes(sizes, self.get_dataset_size())
         return tuple(self._wrap(node) for node in _splitting.split(self._node, counts, seed))
 
+    def shard(
+        self,
+        num_shards: int | None = None,
+        shard_id: int | None = None,
+        *,
+        exact: bool = False,
+        steps_per_epoch: int | None = None,
+    ) -> Dataset:
+        """This rank's share of the rows. By default torchrun, Slurm or Open MPI says which rank it is.
+
+        Shares wrap round to one length, so that all ranks take as many steps. With `exact`, each row is
+        in one share once, for evaluation. With `steps_per_epoch`, an epoch of the whole pipeline, later
+        ops included, is cut or repeated to that many items. Each rank reads only its own rows, so an op
+        before this one that must see them all is refused by name.
+        """
+        return self._wrap(_ranks.shard(self._node, num_shards, shard_id, exact, steps_per_epoch))
+
+    def reset(self) -> None:
+        """Does nothing, as in MindSpore: each iterator and each `for` starts afresh."""
+
     def num_classes(self) -> int | None:
         """How many classes the source has, or None if it has no such notion."""
         return None if self._source is None else self._source.num_classes()
@@ -305,6 +336,10 @@ class Dataset(Readable):
     def get_class_indexing(self) -> dict[str, int]:
         """The source's labels by class name; empty if it has none."""
         return {} if self._source is None else self._source.get_class_indexing()
+
+
+def _given(**arguments: Any) -> dict[str, Any]:
+    return {name: value for name, value in arguments.items() if value is not None and value is not False}
 
 
 def _datasets(name: str, value: Any) -> list[Dataset]:
@@ -350,6 +385,5 @@ def mix(datasets: Sequence[Dataset], weights: Sequence[float] | None = None) -> 
         raise ValueError(f"weights must hold a number for each of the {len(items)} datasets, not all 0")
     nodes, columns = _aligned([item for item, share in builtins.zip(items, shares) if share])
     op = MixOp([share for share in shares if share])
-    return items[0]._wrap(
-        Node(Kind.SEQUENCE, "MixOp", nodes, op, columns, {"weights": op.weights}, sequential=True)
-    )
+    node = Node(Kind.SEQUENCE, "MixOp", nodes, op, columns, {"weights": op.weights}, sequential=True)
+    return items[0]._wrap(_ranks.own_draws(node))

@@ -9,9 +9,10 @@ from typing import Any, Generic, TypeVar
 from mdpipe._metrics.stats import Stats
 from mdpipe._plan.checks import check_int
 from mdpipe._plan.cursor import Cursor
+from mdpipe._plan.errors import PipelineError
 from mdpipe._plan.graph import MAX_DEPTH, MAX_WORKERS, Node, Settings
 from mdpipe._plan.placement import fused_into
-from mdpipe.dataset import _launch, _tree
+from mdpipe.dataset import _launch, _ranks, _tree
 from mdpipe.dataset._state import StateFormat
 
 _T = TypeVar("_T")
@@ -35,6 +36,9 @@ class Iterator(Generic[_T]):
         convert: Callable[[tuple[str, ...], tuple[Any, ...]], _T],
         quiet: bool = False,
     ) -> None:
+        self._steps = None if quiet else _tree.steps_per_epoch(root)
+        if not quiet and not self._steps:
+            _ranks.warn_of_unequal_steps(root, settings)
         root = _tree.with_steps_per_epoch(root)
         self._epochs = epochs
         self._convert = convert
@@ -51,8 +55,14 @@ class Iterator(Generic[_T]):
             raise RuntimeError(
                 f"this iterator has given its {self._epochs} epochs; raise num_epochs for more"
             )
-        row = run.next()
+        step, row = run.step, run.next()
         if row is None:
+            if self._steps and step < self._steps:
+                self.close()
+                raise PipelineError(
+                    f"This rank cannot make its steps_per_epoch of {self._steps}: "
+                    f"after {step} steps, a whole pass over its shard gave nothing"
+                )
             if run.epoch == self._epochs:
                 self.close()
             raise StopIteration
@@ -70,6 +80,12 @@ class Iterator(Generic[_T]):
     def close(self) -> None:
         """End the pipeline's processes and free its memory. Batches that you hold stay valid."""
         self._close()
+
+    stop = close  # MindSpore's name
+
+    def get_col_names(self) -> list[str]:
+        """The column names, in order. After a `flat_map` they are known from the first item on."""
+        return list(self._run.plan.root.columns or self._run.names)
 
     def stats(self) -> Stats:
         """A snapshot of the pools and rings; after `close`, the last one."""

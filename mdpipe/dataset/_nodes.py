@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from mdpipe._ops.batching import PadInfo
@@ -75,6 +76,18 @@ def check_pad_info(pad_info: Any, node: Node) -> PadInfo | None:
         ]
         checked[name] = sizes or None, value
     return checked
+
+
+def keeps_rows(node: Node) -> bool:
+    """Whether each row gives one row, whatever the others are."""
+    return node.kind is Kind.EDIT or (node.label == "MapOp" and not node.stateful)
+
+
+def changed(source: Node, op: Any, change: str, arguments: Mapping[str, Any]) -> Node:
+    """A source that reads other rows than its own arguments say. The change is kept for `serialize`."""
+    params = {**source.params, "changes": [*source.params.get("changes", ()), [change, arguments]]}
+    count = op.selection.length if source.kind is Kind.INDEXED else source.count
+    return replace(source, op=op, count=count, params=params)
 
 
 def take(node: Node, count: int) -> Node:

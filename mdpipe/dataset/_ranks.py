@@ -1,9 +1,163 @@
-"""Giving each rank its share of a dataset."""
+"""Giving each rank its share of a dataset. The shard is pushed down, so no rank reads another's rows."""
 
 from __future__ import annotations
 
-from mdpipe._plan.graph import Node, Settings
+import sys
+from dataclasses import replace
+from logging import WARNING
+from typing import Any
+
+from mdpipe._ops.arrangers import MixOp, ShuffleOp
+from mdpipe._ops.mapping import SplitOp, ZipOp
+from mdpipe._ops.op import ENDLESS
+from mdpipe._ops.order import Selection, Window
+from mdpipe._ops.streaming import BlocksOp, GeneratorOp
+from mdpipe._plan.checks import check_bool, check_int
+from mdpipe._plan.graph import Kind, Node, Settings
+from mdpipe._runtime import ranks
+from mdpipe._runtime.log import log
+from mdpipe.dataset import _nodes, _tree
+
+
+def shard(
+    root: Node,
+    num_shards: int | None = None,
+    shard_id: int | None = None,
+    exact: bool = False,
+    steps_per_epoch: int | None = None,
+) -> Node:
+    if (num_shards is None) != (shard_id is None):
+        raise ValueError("give both num_shards and shard_id, or neither to take them from the launcher")
+    count, number = _from_launcher() if num_shards is None else (num_shards, shard_id)
+    count = check_int("num_shards", count, 1)
+    place = {"num_shards": count, "shard_id": check_int("shard_id", number, 0, count - 1)}
+    check_bool("exact", exact)
+    if steps_per_epoch is not None:
+        steps_per_epoch = check_int("steps_per_epoch", steps_per_epoch, 1, 2**62)
+        if exact:
+            raise ValueError("steps_per_epoch repeats or leaves out rows, so it cannot go with exact=True")
+    # What the launcher said is not recorded, so that one serialized pipeline serves every rank.
+    given = {"exact": exact, "steps_per_epoch": steps_per_epoch} | ({} if num_shards is None else place)
+
+    def push(node: Node) -> Node:
+        if not node.inputs:
+            op = _sharded_op(node, place | {"exact": exact})
+            return replace(_nodes.changed(node, op, "shard", given), steps_per_epoch=steps_per_epoch)
+        if node.kind in (Kind.TAKE, Kind.SKIP) and (narrowed := _narrowed(node)):
+            return push(narrowed)
+        _check_passable(node)
+        return own_draws(replace(node, inputs=tuple(map(push, node.inputs))))
+
+    return push(root)
+
+
+def _from_launcher() -> tuple[int, int]:
+    if launch := ranks.detect(strict=True):
+        return launch.world_size, launch.rank
+    group = sys.modules.get("torch.distributed")  # torch.multiprocessing.spawn sets no variables
+    if group is not None and group.is_available() and group.is_initialized():
+        return group.get_world_size(), group.get_rank()
+    return 1, 0
+
+
+def _sharded_op(source: Node, place: dict[str, Any]) -> Any:
+    op = source.op
+    if source.fed:
+        raise ValueError(
+            f"cannot shard {source.label}: your sampler chooses its rows, so shard in the sampler"
+        )
+    if _tree.shards(source)[0][0] > 1:
+        raise ValueError(f"cannot shard {source.label}: it is already sharded")
+    if isinstance(op, BlocksOp | GeneratorOp):
+        op = replace(op, **place)
+        if isinstance(op, BlocksOp) and op.num_shards > 1:
+            op.count_rows()  # once here, and not again in each worker
+        return op
+    whole: Selection = op.selection
+    order = whole.order if whole.length == whole.order.length else Window(whole.order, 0, whole.length)
+    return replace(op, selection=Selection(order, **place))
+
+
+def _narrowed(node: Node) -> Node | None:
+    """The same rows with no take or skip, if the source can leave out the others."""
+    if node.kind not in (Kind.TAKE, Kind.SKIP):
+        return node
+    below = _narrowed(node.inputs[0])
+    bounds = (0, node.count) if node.kind is Kind.TAKE else (node.count or 0, None)
+    return below and window(below, *bounds)
+
+
+def window(node: Node, start: int, stop: int | None) -> Node | None:
+    if _nodes.keeps_rows(node):
+        below = _narrowed(node.inputs[0])
+        below = below and window(below, start, stop)
+        return below and replace(node, inputs=(below,))
+    whole = getattr(node.op, "selection", None)
+    if whole is None or whole.num_shards > 1:
+        return None
+    last = whole.length if stop is None else min(check_int("stop", stop, 0, 2**62), whole.length)
+    order = Window(whole.order, check_int("start", start, 0, 2**62), max(0, last - start))
+    op = replace(node.op, selection=Selection(order))
+    return _nodes.changed(node, op, "window", {"start": start, "stop": stop})
+
+
+def _check_passable(node: Node) -> None:
+    """Refuse an op that would mean something else if each rank ran it on its own share."""
+    advice = "put shard() before it"
+    if node.kind in (Kind.TAKE, Kind.SKIP):
+        reason = "it would count each rank's rows, not all rows"
+        advice += "; in place of a stream's num_samples, put take() after shard()"
+    elif node.stateful:
+        reason = "it is stateful, and would no longer see every row"
+    elif isinstance(node.op, SplitOp):
+        reason, advice = "it picks rows by their place", "split the source itself"
+    elif isinstance(node.op, ZipOp) and (len(ways := set(map(_dealing, node.inputs))) > 1 or None in ways):
+        reason = "its inputs are not sources of one kind and length, so other rows would be paired"
+        advice = "zip such sources first, or shard each input"
+    else:
+        return
+    raise ValueError(f"cannot shard after {node.label}: {reason}; {advice}")
+
+
+def _dealing(node: Node) -> tuple[bool, float] | None:
+    """Equal for inputs whose shards hold the same places: whether they are runs, and the rows in all."""
+    plain = _narrowed(node)
+    if plain is None or (rows := _tree.length(plain)) is None:
+        return None
+    if _nodes.keeps_rows(plain) or isinstance(plain.op, ZipOp):
+        return _dealing(plain.inputs[0])
+    runs = isinstance(plain.op, BlocksOp)
+    return None if plain.inputs or (runs and plain.op.shuffle) else (runs, rows)
+
+
+def own_draws(node: Node) -> Node:
+    """If ranks shared a mix's draws, each step would be of one dataset. One that ends must share them."""
+    if not isinstance(node.op, MixOp) or _tree.length(node) != ENDLESS:
+        return node
+    return replace(node, op=replace(node.op, shard_id=max(shard[1] for shard in _tree.shards(node))))
 
 
 def warn_of_unequal_steps(root: Node, settings: Settings) -> None:
-    return
+    """A rank that runs out of steps first leaves the others waiting for it in an all-reduce."""
+    shards = [shard for shard in _tree.shards(root) if shard[0] > 1]
+    if shards and not any(exact for _, _, exact in shards) and (cause := _unequal(root, settings)):
+        log(
+            WARNING,
+            f"The ranks may get different numbers of steps, which hangs distributed training: {cause}. "
+            "Give each the same with shard(steps_per_epoch=...), or pass exact=True if they need not agree",
+        )
+
+
+def _unequal(node: Node, settings: Settings) -> str | None:
+    if _tree.length(node) == ENDLESS:
+        return None
+    for child in node.inputs:
+        if cause := _unequal(child, settings):
+            return cause
+    if node.fallible and settings.error_mode == "skip":
+        return f"{node.label} skips bad rows (ErrorSamplesMode.REPLACE would keep the count)"
+    if node.op is None or isinstance(node.op, MixOp | ShuffleOp):
+        return None
+    if node.op.length([1] * len(node.inputs)) is None:
+        return f"only a run can tell how many rows {node.label} gives"
+    return None

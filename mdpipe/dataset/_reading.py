@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Generator, Iterable, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, TypeVar
 
 import numpy as np
@@ -13,7 +13,7 @@ from mdpipe import config
 from mdpipe._ops.op import ENDLESS
 from mdpipe._plan.checks import check_bool, check_int, check_names
 from mdpipe._plan.graph import Kind, Node, Settings
-from mdpipe.dataset import _nodes, _ranks, _tree
+from mdpipe.dataset import _nodes, _tree
 from mdpipe.dataset._iterator import Iterator
 from mdpipe.dataset._tensor import as_tensor
 
@@ -38,7 +38,6 @@ class Readable:
         if check_int("num_epochs", num_epochs, -1) == 0:
             raise ValueError("num_epochs must be -1, for no limit, or from 1 to 2147483647, not 0")
         settings = replace(config._snapshot(), ordered=check_bool("ordered", ordered))
-        _ranks.warn_of_unequal_steps(node, settings)
         return Iterator(node, settings, None if num_epochs == -1 else num_epochs, convert)
 
     def create_tuple_iterator(
@@ -70,6 +69,18 @@ class Readable:
             return dict(zip(names, row if plain else map(as_tensor, row)))
 
         return self._iterate(self._node, num_epochs, ordered, convert)
+
+    def create_arrow_iterator(
+        self, columns: str | Sequence[str] | None = None, num_epochs: int = -1, *, ordered: bool = True
+    ) -> Iterator[Any]:
+        """Start the pipeline. Each item is a `pyarrow.RecordBatch`: one batch's rows, or else a single row.
+
+        Arrays of numbers are not copied; those with several axes become fixed-shape tensors.
+        """
+        from mdpipe.dataset._arrow import record_batch
+
+        node = self._node if columns is None else _nodes.project(self._node, check_names("columns", columns))
+        return self._iterate(node, num_epochs, ordered, partial(record_batch, _is_batched(node)))
 
     def __iter__(self) -> Generator[list[Any], None, None]:
         """Each loop is a new epoch. The workers stay between loops, until the dataset is dropped."""
@@ -124,9 +135,17 @@ class Readable:
         """The column names, in order."""
         return list(self._node.columns or self._first_row[0])
 
-    def output_shapes(self) -> list[list[int]]:
-        """The shape of each column in the first item."""
-        return [list(getattr(value, "shape", ())) for value in self._first_row[1]]
+    def output_shapes(self, estimate: bool = False) -> list[list[Any]]:
+        """The shape of each column in the first item.
+
+        With `estimate`, the first 10 items are read, and a size that varies among them is None.
+        """
+        rows = [self._first_row[1]]
+        if check_bool("estimate", estimate):
+            with self._ask(_nodes.take(self._node, 10)) as first:
+                rows = [row for _, row in first]
+        columns = [[getattr(value, "shape", ()) for value in column] for column in zip(*rows)]
+        return [[None if len(set(sizes)) > 1 else sizes[0] for sizes in zip(*each)] for each in columns]
 
     def output_types(self) -> list[np.dtype[Any]]:
         """The dtype of each column in the first item; `object` where it has none."""
@@ -139,15 +158,22 @@ class Readable:
         node = self._node
         while node.inputs:
             yield node
-            node = node.inputs[0]
+            node = node.inputs[-1]  # as in MindSpore
 
     def get_batch_size(self) -> int:
         """The size given to the last `batch`: 1 if there is none, and -1 if it varies."""
-        return next((n.group if n.kind is Kind.GROUPS else -1 for n in self._spine() if n.batches), 1)
+        return next(
+            (n.group if n.kind is Kind.GROUPS else -1 for n in self._spine() if n.label == "BatchOp"), 1
+        )
 
     def get_repeat_count(self) -> int:
         """The count given to the last `repeat`: 1 if there is none, and -1 for no end."""
-        return next((node.count or -1 for node in self._spine() if node.kind is Kind.REPEAT), 1)
+        return next((n.count or -1 for n in self._spine() if n.kind is Kind.REPEAT and n.count != 1), 1)
+
+
+def _is_batched(node: Node) -> bool:
+    unbatches = node.label in ("FlatMapOp", "PackOp") or not node.inputs
+    return node.batches or (not unbatches and all(map(_is_batched, node.inputs)))
 
 
 def open_rows(result: Any, seed: int) -> Iterable[tuple[tuple[str, ...], Sequence[Any]]] | None:

@@ -13,7 +13,9 @@ from mdpipe._ops.arrangers import MixOp, ShuffleOp
 from mdpipe._ops.draws import combine
 from mdpipe._ops.mapping import SplitOp
 from mdpipe._ops.order import Listed, Selection, Sequential, Shuffled, permute
+from mdpipe._plan.checks import check_int
 from mdpipe._plan.graph import Kind, Node
+from mdpipe.dataset import _nodes, _tree
 
 
 def part_sizes(sizes: Sequence[float], rows: int) -> list[int]:
@@ -39,28 +41,35 @@ def part_sizes(sizes: Sequence[float], rows: int) -> list[int]:
 
 def split(root: Node, counts: list[int], seed: int | None) -> list[Node]:
     """`seed` is None for consecutive parts."""
-    key, rows = None if seed is None else combine(seed, 0x5B117), sum(counts)
-    parts = []
-    for start, stop in pairwise([0, *accumulate(counts)]):
-        params = {"start": start, "stop": stop, "rows": rows, "seed": seed}
-        part = _at_source(root, key, start, stop)
-        if part is None:
-            _check_repeatable(root)
-            op = SplitOp(rows, key, start, stop)
-            part = Node(Kind.GROUPS, "SplitOp", (root,), op, root.columns, params, exact=False)
-        parts.append(part)
-    return parts
+    if _tree.steps_per_epoch(root):
+        raise ValueError("a dataset with steps_per_epoch cannot be split: split it before shard()")
+    return [
+        at_source(root, seed, start, stop) or by_position(root, seed, start, stop, sum(counts))
+        for start, stop in pairwise([0, *accumulate(counts)])
+    ]
 
 
-def _at_source(node: Node, key: int | None, start: int, stop: int) -> Node | None:
+def _key(seed: int | None, start: int, stop: int, rows: int) -> int | None:
+    check_int("start", start, 0, check_int("stop", stop, 1, rows) - 1)
+    return None if seed is None else combine(check_int("seed", seed, 0, 2**32 - 1), 0x5B117)
+
+
+def by_position(root: Node, seed: int | None, start: int, stop: int, rows: int) -> Node:
+    _check_repeatable(root)
+    op = SplitOp(rows, _key(seed, start, stop, rows), start, stop)
+    params = {"start": start, "stop": stop, "rows": rows, "seed": seed}
+    return Node(Kind.GROUPS, "SplitOp", (root,), op, root.columns, params, exact=False)
+
+
+def at_source(node: Node, seed: int | None, start: int, stop: int) -> Node | None:
     """The source reads only this part's rows, and goes on shuffling them if it did."""
-    row_by_row = node.kind is Kind.EDIT or (node.label == "MapOp" and not node.stateful)
-    if row_by_row or node.label == "ShuffleOp":
-        below = _at_source(node.inputs[0], key, start, stop)
+    if _nodes.keeps_rows(node) or node.label == "ShuffleOp":
+        below = at_source(node.inputs[0], seed, start, stop)
         return below and replace(node, inputs=(below,))
     selection = getattr(node.op, "selection", None)
     if selection is None or selection.length != selection.order.length or selection.num_shards > 1:
         return None
+    key = _key(seed, start, stop, selection.length)
     order, places = selection.order, np.arange(start, stop)
     places = places if key is None else permute(order.length, key, places)
     if isinstance(order, Shuffled):
@@ -71,8 +80,8 @@ def _at_source(node: Node, key: int | None, start: int, stop: int) -> Node | Non
         part = Listed(order._values[places], order._shuffle)
     else:
         return None
-    params = {**node.params, "split": [key, start, stop]}
-    return replace(node, op=replace(node.op, selection=Selection(part)), count=part.length, params=params)
+    op = replace(node.op, selection=Selection(part))
+    return _nodes.changed(node, op, "split", {"seed": seed, "start": start, "stop": stop})
 
 
 def _check_repeatable(root: Node) -> None:

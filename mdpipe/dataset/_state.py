@@ -10,8 +10,8 @@ from itertools import zip_longest
 from typing import Any
 
 from mdpipe._plan.cursor import Cursor
-from mdpipe._plan.graph import Kind, Node, Plan
-from mdpipe.dataset import _tree
+from mdpipe._plan.graph import Node, Plan
+from mdpipe.dataset import _elastic, _tree
 
 VERSION = 1
 
@@ -73,6 +73,9 @@ class StateFormat:
             raise ValueError("the state is damaged: it does not match its checksum")
         self._check_pipeline(own["pipeline"], bool(own["step"]))
         saved = {(number, tuple(pass_id)): record for number, pass_id, record in own["buffers"]}
+        theirs, ours = own["pipeline"], self._identity
+        if any(theirs[key] != ours[key] for key in ("shards", "batch_sizes")):
+            saved = _elastic.translate(self._root, self._plan, theirs, ours, saved) if own["step"] else {}
         return Cursor(own["seed"], own["epoch"], own["step"], saved), own["first_epoch"]
 
     def _check_pipeline(self, theirs: dict[str, Any], mid_epoch: bool) -> None:
@@ -84,32 +87,5 @@ class StateFormat:
                     f"{own[0]} has other data or arguments" if names[0] == names[1] else f"it has {names[0]}"
                 )
                 raise ValueError(f"the state is from another pipeline than {names[1]}: {how}")
-        if not mid_epoch:
-            return
-        if theirs["skips_bad_rows"] != ours["skips_bad_rows"]:
+        if mid_epoch and theirs["skips_bad_rows"] != ours["skips_bad_rows"]:
             raise ValueError("the state was saved under another error_samples_mode, which gives other rows")
-        if (theirs["shards"], theirs["batch_sizes"]) != (ours["shards"], ours["batch_sizes"]):
-            self._check_elastic(theirs)
-
-    def _check_elastic(self, theirs: dict[str, Any]) -> None:
-        """Step k of every rank is then the same rows of the unsharded order."""
-        ours = self._identity
-        layouts = [
-            "shard {1} of {0}".format(*each["shards"][0]) + f" with batches of {each['batch_sizes'] or 1}"
-            for each in (theirs, ours)
-        ]
-        refusal = f"the state is from {layouts[0]}, and cannot go on as {layouts[1]}"
-        batched = False
-        for node in self._plan.root.walk():
-            indexed = node.kind in (Kind.INDEXED, Kind.GROUPS, Kind.EDIT) and node.exact and not node.fed
-            counts_steps = node.kind in (Kind.TAKE, Kind.REPEAT) and (batched or not ours["batch_sizes"])
-            if not (indexed or counts_steps) or node.stateful or (node.batches and batched):
-                raise ValueError(f"{refusal}: the rows of {node.name or node.label} depend on the shard")
-            batched |= node.batches
-        sizes = [
-            {shard[0] * [*each["batch_sizes"], 1][0] for shard in each["shards"]} for each in (theirs, ours)
-        ]
-        if sizes[0] != sizes[1]:
-            raise ValueError(
-                f"{refusal}: the global batch would change from {min(sizes[0])} to {min(sizes[1])}"
-            )

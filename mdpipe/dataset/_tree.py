@@ -2,15 +2,22 @@
 
 from __future__ import annotations
 
-import enum
-import os
+import copy
+import math
+from itertools import zip_longest
 from typing import Any
 
-from mdpipe._ops.mapping import describe_function
 from mdpipe._ops.op import ENDLESS, Length
 from mdpipe._plan.graph import POOLED, Kind, Node
+from mdpipe.dataset._plain import encode_arguments
 
-_MAX_ITEMS = 64
+POOL_KEYS = {
+    "num_parallel_workers": "workers",
+    "connector_queue_size": "depth",
+    "min_workers": "min_workers",
+    "max_workers": "max_workers",
+}
+_MAX_ITEMS = 4096  # of a list in a tuning result
 
 
 def length(node: Node) -> Length:
@@ -39,29 +46,29 @@ def shards(root: Node) -> list[list[int]]:
     ]
 
 
+def steps_per_epoch(root: Node) -> int | None:
+    given = {node.steps_per_epoch for node in root.walk() if node.steps_per_epoch}
+    if len(given) > 1:
+        raise ValueError(f"steps_per_epoch is for the whole pipeline, and it was given as {sorted(given)}")
+    return given.pop() if given else None
+
+
 def with_steps_per_epoch(root: Node) -> Node:
-    steps = next((node.steps_per_epoch for node in root.walk() if node.steps_per_epoch), None)
-    if steps is None:
+    if (steps := steps_per_epoch(root)) is None:
         return root
     endless = Node(Kind.REPEAT, "RepeatOp", (root,), columns=root.columns)
-    return Node(Kind.TAKE, "TakeOp", (endless,), columns=root.columns, count=steps)
+    return Node(Kind.TAKE, "TakeOp", (endless,), columns=root.columns, params={"count": steps}, count=steps)
 
 
-def describe(node: Node, placed: Node) -> dict[str, Any]:
-    """The tree of a saved tuning result. `placed` is the same node in the plan."""
-    described = {"op_type": node.label, **{key: _plain(value) for key, value in node.params.items()}}
-    if placed.name and not placed.fused:
+def describe(node: Node, placed: Node | None = None) -> dict[str, Any]:
+    """The graph in MindSpore's layout. For a tuning result, `placed` is the same node in the plan."""
+    params = {key: value for key, value in node.params.items() if key not in (*POOL_KEYS, "pinned")}
+    changes = {"changes": copy.deepcopy(params.pop("changes"))} if "changes" in params else {}
+    arguments = encode_arguments(params, math.inf if placed is None else _MAX_ITEMS)
+    described = {"op_type": node.label.removesuffix("Op"), **arguments, **changes}
+    pool = {key: getattr(node, field) for key, field in POOL_KEYS.items()}
+    described |= {key: value for key, value in pool.items() if value and (key, value) != ("min_workers", 1)}
+    if placed is not None and placed.name and not placed.fused:
         described["name"] = placed.name
-    return described | {"children": [describe(*pair) for pair in zip(node.inputs, placed.inputs)]}
-
-
-def _plain(value: Any) -> Any:
-    if isinstance(value, enum.Enum):
-        return value.name
-    if isinstance(value, os.PathLike):
-        return os.fsdecode(value)
-    if isinstance(value, list | tuple) and len(value) <= _MAX_ITEMS:
-        return [_plain(each) for each in value]
-    if value is None or type(value) in (bool, int, float, str):
-        return value
-    return describe_function(value)
+    pairs = zip_longest(node.inputs, placed.inputs if placed else ())
+    return described | {"children": [describe(*pair) for pair in pairs]}

@@ -5,10 +5,10 @@ from __future__ import annotations
 import enum
 import operator
 from collections.abc import Iterable, Iterator, Sized
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from mdpipe._ops.arrangers import ShuffleOp
 from mdpipe._ops.contracts import BlockReader, IndexedReader
 from mdpipe._ops.order import Selection
 from mdpipe._ops.sources import IndexedOp, ReaderOp
@@ -18,10 +18,11 @@ from mdpipe._plan.graph import Kind, Node
 from mdpipe._plan.recorded import Recorded
 from mdpipe._plan.work import PassId
 from mdpipe.dataset import Dataset, _nodes
-from mdpipe.samplers import _select
+from mdpipe.samplers import DistributedSampler, SubsetSampler, _select
 
 _FEED_INDICES = 2048
 _SHUFFLE_ROWS = 10_000
+_SAMPLING = ("num_samples", "shuffle", "num_shards", "shard_id")
 
 
 class Shuffle(str, enum.Enum):
@@ -33,6 +34,8 @@ class Shuffle(str, enum.Enum):
     """Its files and their blocks, and then its rows through a buffer of 10,000."""
     FILES = "files"
     """Only its files and their blocks."""
+    FALSE = "false"
+    """Not at all."""
 
 
 def check_shards(num_shards: int | None, shard_id: int | None) -> tuple[int, int]:
@@ -68,6 +71,40 @@ def sampling(chosen: Selection | Iterable[int]) -> tuple[Selection | None, int |
 
 
 class Source(Recorded, Dataset):
+    def _arguments(self) -> dict[str, Any]:
+        """A user's subclass has arguments of its own, and may do anything with them."""
+        own = type(self).__module__.startswith("mdpipe.")
+        return {"op_type": type(self).__name__, **(super()._arguments() if own else {"class": type(self)})}
+
+    def use_sampler(self, new_sampler: Any) -> None:
+        """Read by this sampler instead. Datasets that were already made from this one do not change."""
+        if self._node.kind is not Kind.INDEXED:
+            raise TypeError(f"this {type(self).__name__} is a stream, so it takes no sampler")
+        node, rows = self._node, getattr(self, "_reader", None) or self._node.op.source
+        chosen = _select(rows, None, None, new_sampler, None, None)
+        selection, fed_length = sampling(chosen)
+        op = replace(node.op, selection=selection, fed_length=fed_length)
+        pool = {"workers": node.workers, "min_workers": node.min_workers, "max_workers": node.max_workers}
+        params = {key: value for key, value in node.params.items() if key not in _SAMPLING}
+        self._node = replace(
+            self._indexed_node(node.label, op, chosen, pool), params=params | {"sampler": new_sampler}
+        )
+        for known in ("_size", "_first_row", "_resting"):
+            vars(self).pop(known, None)
+
+    def add_sampler(self, new_sampler: Any) -> None:
+        """Let a built-in sampler choose among the rows that this source gives now."""
+        given = self._node.params
+        if "class" in given:
+            raise TypeError("add_sampler is not supported in a subclass: give it sampler=, after add_child")
+        current = given.get("sampler")
+        if current is None:
+            shuffle = True if given.get("shuffle") is None else given["shuffle"]
+            shards = check_shards(given.get("num_shards"), given.get("shard_id"))
+            current = DistributedSampler(*shards, shuffle, given.get("num_samples"))
+        new_sampler.add_child(SubsetSampler(current) if isinstance(current, list) else current)
+        self.use_sampler(new_sampler)
+
     def _indexed_node(self, label: str, op: IndexedOp, chosen: Any, pool: dict[str, Any]) -> Node:
         if op.selection is not None:
             pool |= {"count": op.selection.length}
@@ -105,10 +142,12 @@ class BlockSource(Source):
         num_shards: int | None,
         shard_id: int | None,
     ) -> None:
-        if not isinstance(shuffle, bool | Shuffle):
+        if not isinstance(shuffle, bool | Shuffle | None):
             raise TypeError(f"shuffle must be True, False, Shuffle.GLOBAL or Shuffle.FILES, not {shuffle!r}")
+        if not isinstance(shuffle, Shuffle):
+            shuffle = Shuffle.FALSE if shuffle is False else Shuffle.GLOBAL
         self._reader = reader
-        op = BlocksOp(reader, bool(shuffle), *check_shards(num_shards, shard_id))
+        op = BlocksOp(reader, shuffle is not Shuffle.FALSE, *check_shards(num_shards, shard_id))
         if op.num_shards > 1:
             op.count_rows()
         node = Node(
@@ -116,8 +155,6 @@ class BlockSource(Source):
             count=reader.num_blocks + 1,  # a shard that wraps round may meet one block twice
             exact=False, fallible=True, **_nodes.pool(num_parallel_workers),
         )  # fmt: skip
-        if shuffle is True or shuffle is Shuffle.GLOBAL:
-            node = Node(
-                Kind.SEQUENCE, "ShuffleOp", (node,), ShuffleOp(_SHUFFLE_ROWS), node.columns, sequential=True
-            )
+        if shuffle is Shuffle.GLOBAL:
+            node = Dataset(node).shuffle(_SHUFFLE_ROWS)._node
         super().__init__(limited(node, num_samples))

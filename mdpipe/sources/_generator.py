@@ -12,7 +12,7 @@ from mdpipe._ops.streaming import GeneratorOp
 from mdpipe._plan.checks import check_names
 from mdpipe._plan.graph import Kind, Node
 from mdpipe.dataset import _nodes
-from mdpipe.samplers import _select
+from mdpipe.samplers import _check_shuffle, _select
 from mdpipe.sources._arguments import refuse
 from mdpipe.sources._base import Source, check_shards, limited, sampling
 
@@ -65,12 +65,14 @@ class GeneratorDataset(Source):
         shard_id: int | None = None,
         python_multiprocessing: bool = True,
         max_rowsize: Any = None,
+        batch_sampler: None = None,
+        collate_fn: None = None,
         *,
         worker_init: Callable[[int], None] | None = None,
         max_workers: int | None = None,
         pinned: bool = False,
     ) -> None:
-        refuse(schema=schema)
+        refuse(schema=schema, batch_sampler=batch_sampler, collate_fn=collate_fn)
         if column_names is None:
             raise ValueError("column_names must be given")
         columns = check_names("column_names", column_names)
@@ -86,6 +88,7 @@ class GeneratorDataset(Source):
                 "source must be a generator function, an iterable, or an object with __getitem__ and "
                 f"__len__, not {type(source).__name__}"
             )
+        shuffle = shuffle is not None and _check_shuffle(shuffle)
         if shuffle or sampler is not None:
             raise ValueError(
                 f"{'shuffle' if shuffle else 'sampler'} needs a source with __getitem__ and __len__; "

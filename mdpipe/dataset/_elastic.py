@@ -1,0 +1,140 @@
+"""Going on from a position that another rank saved, perhaps in a job of another size.
+
+Shards stride one order, so on N ranks with batches of b, step k holds places k * N * b and onward. A
+row's draws depend on its place alone. Both stay the same as long as N * b does.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+from logging import WARNING
+from typing import Any
+
+from mdpipe._ops.arrangers import ShuffleOp
+from mdpipe._ops.kernels import compile_chain, flatten, is_builtin
+from mdpipe._ops.mapping import MapOp
+from mdpipe._plan.cursor import Place, Saved
+from mdpipe._plan.graph import Kind, Node, Plan
+from mdpipe._runtime.log import log
+from mdpipe.dataset import _tree
+
+Layout = Mapping[str, Any]  # "shards" and "batch_sizes"
+
+
+def translate(
+    root: Node, plan: Plan, theirs: Layout, ours: Layout, saved: dict[Place, Saved]
+) -> dict[Place, Saved]:
+    """The saved records as this rank needs them. `root` is the plan's graph with its ops."""
+    try:
+        _check_indexed(root, plan)
+        if _counts(theirs) == _counts(ours) and theirs["batch_sizes"] == ours["batch_sizes"]:
+            _check_alike(root, theirs, ours)
+            return saved
+        return _resized(root, theirs, ours, saved)
+    except ValueError as error:
+        raise ValueError(
+            f"the state is from {_words(theirs)}, and cannot go on as {_words(ours)}: {error}"
+        ) from None
+
+
+def _counts(layout: Layout) -> list[int]:
+    return [shard[0] for shard in layout["shards"]]
+
+
+def _words(layout: Layout) -> str:
+    count, number, _ = max(layout["shards"])
+    return f"shard {number} of {count} with batches of {[*layout['batch_sizes'], 1][0]}"
+
+
+def _check_indexed(root: Node, plan: Plan) -> None:
+    for node, placed in zip(root.walk(), plan.root.walk()):
+        own = "; give each rank the state that it saved"
+        if node.exact and not placed.exact:
+            raise ValueError(f"ErrorSamplesMode.SKIP moves the rows of {placed.name} within each shard{own}")
+        blind = node.kind is not Kind.SEQUENCE or isinstance(node.op, ShuffleOp)
+        if not node.exact or node.fed or node.stateful or not blind:
+            raise ValueError(f"the position of {placed.name} depends on the shard's own rows{own}")
+
+
+def _check_alike(root: Node, theirs: Layout, ours: Layout) -> None:
+    """Shards of one length have the same records, so one rank's state serves them all."""
+    for node, old, new in zip(root.walk(), _as_on(root, theirs).walk(), _as_on(root, ours).walk()):
+        if not node.inputs and old.count != new.count:
+            raise ValueError(f"the two shards of {node.label} have {old.count} and {new.count} rows")
+
+
+def _as_on(root: Node, layout: Layout) -> Node:
+    """The graph as a rank with this layout has it."""
+    shards, sizes = iter(layout["shards"]), iter(layout["batch_sizes"])
+
+    def rebuilt(node: Node) -> Node:
+        node = replace(node, inputs=tuple(map(rebuilt, node.inputs)))
+        if node.batches:
+            return replace(node, op=replace(node.op, size=next(sizes)))
+        if node.inputs:
+            return node
+        count, number, exact = next(shards)
+        selection = replace(node.op.selection, num_shards=count, shard_id=number, exact=exact)
+        return replace(node, op=replace(node.op, selection=selection), count=selection.length)
+
+    return rebuilt(root)
+
+
+def _resized(root: Node, theirs: Layout, ours: Layout, saved: dict[Place, Saved]) -> dict[Place, Saved]:
+    nodes = list(root.walk())
+    batches = [node for node in nodes if node.batches]
+    rows = list(batches[0].inputs[0].walk()) if batches else nodes
+    if len(batches) > 1 or any(node not in rows for node in nodes if not node.inputs):
+        raise ValueError("all rows must pass through one BatchOp, and no other")
+    size, old_size = [*ours["batch_sizes"], 1][0], [*theirs["batch_sizes"], 1][0]
+    for old_count, count in zip(_counts(theirs), _counts(ours)):
+        if old_count * old_size != count * size:
+            raise ValueError(f"the global batch would change from {old_count * old_size} to {count * size}")
+    for node in nodes:
+        if node.kind is Kind.SEQUENCE:
+            raise ValueError(f"{node.label} holds rows of each shard; let the source shuffle instead")
+        if node in rows and node.kind in (Kind.TAKE, Kind.SKIP):
+            raise ValueError(f"{node.label} counts each rank's rows; put it after batch, or before shard")
+        if node in rows and node.kind in (Kind.REPEAT, Kind.CONCAT):
+            _check_unpadded(node, {*_counts(theirs), *_counts(ours)})
+    old_steps, steps = (
+        _tree.length(next(n for n in _as_on(root, each).walk() if n.batches)) for each in (theirs, ours)
+    )
+    if old_steps != steps:
+        raise ValueError(f"a pass through BatchOp would have {steps} steps, not {old_steps}")
+    _check_draws([node for node in nodes if node not in rows])
+    records = {}
+    for (number, pass_id), record in saved.items():
+        record = {key: value for key, value in record.items() if key != "length"}  # of the old shard
+        if "parts" in record and nodes[number] in rows:
+            record["parts"] = [[part, first * size // old_size] for part, first in record["parts"]]
+        records[number, pass_id] = record
+    return records
+
+
+def _check_unpadded(join: Node, counts: set[int]) -> None:
+    for source in (node for node in join.walk() if not node.inputs):
+        selection = source.op.selection
+        if selection.num_samples or any(selection.order.length % count for count in counts):
+            raise ValueError(
+                f"the ranks do not divide the {selection.order.length} rows of {source.label} evenly, so "
+                f"{join.label} would shift the rows after them; put it after batch"
+            )
+
+
+def _check_draws(after_rows: list[Node]) -> None:
+    """An op on whole batches draws once for each, and the batches are no longer the same."""
+    for node in after_rows:
+        operations = flatten(node.op.operations) if isinstance(node.op, MapOp) else []
+        for each in operations:
+            if is_builtin(each) and compile_chain([each]).draws:
+                raise ValueError(
+                    f"{type(each).__name__} draws for a whole batch, and the batches would change"
+                )
+    if names := [node.label for node in after_rows if node.op is not None and node.op.user_code()]:
+        log(
+            WARNING,
+            f"The size of each rank's batch has changed. The rows stay the same, but a function that "
+            f"{names[0]} calls on whole batches gets other random draws",
+        )
