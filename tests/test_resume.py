@@ -92,7 +92,8 @@ def test_a_new_process_continues_an_unseeded_run(tmp_path):
         import mdpipe as ds
 
         ds.config.set_num_parallel_workers(int(sys.argv[1]))
-        rows = ds.NumpySlicesDataset(np.arange(60), "x").map(lambda x: x + np.random.rand()).shuffle(9).batch(4)
+        rows = ds.NumpySlicesDataset(np.arange(60), "x").map(lambda x: x + np.random.rand())
+        rows = rows.shuffle(9).batch(4)
         with rows.create_tuple_iterator(output_numpy=True) as iterator:
             if sys.argv[1] == "1":
                 [next(iterator) for _ in range(6)]
