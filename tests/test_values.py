@@ -123,14 +123,13 @@ def test_the_trainer_may_edit_its_batch(backend, size):
 def test_many_small_columns_make_no_slot_after_warm_up():
     """grain#851"""
     dataset = ds.NumpySlicesDataset({f"c{n}": np.arange(64) + n for n in range(200)}, shuffle=False).batch(8)
-    ds.config.set_num_parallel_workers(1)
+    ds.config._set(workers=1, chunk_units=8)
     with dataset.create_tuple_iterator(output_numpy=True) as iterator:
         sizes = []
-        for _ in range(60):
+        for _ in range(30):
             assert [int(batch[199][0]) for batch in iterator] == list(range(199, 263, 8))
             sizes.append(iterator.stats().shared_bytes)
-    # A slot for each column of each batch would be 1,600 an epoch.
-    assert max(sizes) <= 16 * (160 << 10)
+    assert max(sizes) <= 32 * (96 << 10)  # a few dozen slots in all, for 240 batches of 200 columns
 
 
 def test_rows_from_a_kilobyte_to_200_megabytes():

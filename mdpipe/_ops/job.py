@@ -26,6 +26,7 @@ from mdpipe._transport.columns import Column
 
 _SMALL_BLOCK_BYTES = 128 << 10  # below this, copying a block costs less than a separate hop for it
 _MAX_TEXT = 20_000
+_NUMBER_TYPES = frozenset(np.dtype(code).type for code in "bBhHiIlLefd")
 
 
 class Fatal(Exception):
@@ -177,6 +178,8 @@ class Job:
         seat, cell, clock, deadline = self.host.seat, current.cell, time.monotonic, self.deadline
         plain = seeder is None and not self.work.poison
         rows, room, error = 0, self.work.max_bytes, None
+        numbers: list[Any] = []  # a run of NumPy scalars of one type: they cannot change, so need no snapshot
+        number: type | None = None
         try:
             for key, index, values in zip(self.hashes(keys, salt).tolist(), keys[:, 3].tolist(), arguments):
                 if plain:  # `enter` in line: this loop is all the overhead of a cheap function
@@ -186,12 +189,19 @@ class Job:
                 else:
                     self.enter(key, index, seeder)
                 result = call(*values)
-                if append is not None and not isinstance(result, tuple):
+                if type(result) is number:
+                    numbers.append(result)
+                elif append is not None and not isinstance(result, tuple):
+                    if numbers:
+                        builders[0].extend(numbers)
                     room -= append(result)
+                    number = type(result) if type(result) in _NUMBER_TYPES else None
                 else:
                     if names is None:
                         names = [f"value {n}" for n in range(len(result) if isinstance(result, tuple) else 1)]
                         builders = self.builders(len(names), len(keys), allocate)
+                    if numbers:
+                        builders[0].extend(numbers)
                     for builder, value in zip(builders, as_row(result, names)):
                         room -= builder.append(value)
                 rows += 1
@@ -202,6 +212,8 @@ class Job:
         except BaseException as caught:
             error = caught
         seat[0] = 0
+        if numbers:
+            builders[0].extend(numbers)
         return Partial([builder.finish(rows) for builder in builders] if rows else [], rows, error)
 
     def together(

@@ -56,6 +56,7 @@ class Settings:
     local_ranks: int = 1
     portable: bool = False
     cluster: tuple[str, str] | None = None  # Ray's address, and its runtime_env as JSON
+    chunk_units: int | None = None  # fixed, for tests and benchmarks; None follows the cost of a row
 
 
 @dataclass(frozen=True, eq=False)

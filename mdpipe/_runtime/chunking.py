@@ -2,50 +2,64 @@
 
 from __future__ import annotations
 
+from mdpipe._metrics.pace import CHUNK_S, CHUNK_S_PER_WORKER, REMOTE_CHUNK_S
 from mdpipe._plan.stages import Stage
-from mdpipe._tune.gauges import pool_chunk_s
+from mdpipe._plan.work import Outcome
 
-_TARGET_S = 0.004
-_REMOTE_TARGET_S = 0.04  # a call through Ray costs about a millisecond
-_TARGET_BYTES = 8 << 20
-_MAX_UNITS = 4096
+_TARGET_BYTES = 16 << 20
+_MAX_UNITS = 16384
+_SUPPLY_S = 0.04  # a cheap op's chunk lasts its consumer about this long: more would only hold memory
+_PAUSE_S = 0.25  # a longer gap between chunks says nothing about the rate
 _WHOLE_BATCH_S = 0.1  # up to this, a batch of large rows is one chunk, which saves copying them together
 _LARGE_ROW_BYTES = 32 << 10
-_MEMORY = 0.75  # how much of the past each chunk keeps
+_MEMORY = 0.8  # how much of the past each chunk keeps
 _HEADERS_BYTES = 4096
 
 
 class Chunker:
     def __init__(self, stage: Stage) -> None:
         self.slot_bytes = 0  # to give with a task; a worker that needs more asks
+        self.ceiling_bytes = 0
         self._stage = stage
-        self._busy_s = self._units = self._bytes = 0.0
+        self._work_s = self._elapsed_s = self._units = self._bytes = 0.0  # fading totals
+        self._last = 0.0
         self._written = 0.0  # a unit's bytes in the op's own ring, at a recent peak
 
-    def observe(
-        self, units: int, busy_s: float, nbytes: int, written: int, workers: int, ceiling_bytes: int
-    ) -> None:
+    def observe(self, outcome: Outcome, units: int, nbytes: int, workers: int, now: float) -> None:
         if not units:
             return
-        stage, align = self._stage, self._stage.node.align
-        self._busy_s = self._busy_s * _MEMORY + busy_s
+        stage, written = self._stage, outcome.written_bytes
+        # A wait for a core is no cost of the row: on a crowded machine, smaller chunks would only add work.
+        work_s = max(outcome.cpu_s, outcome.busy_s - (outcome.delay_s or 0.0))
+        self._work_s = self._work_s * _MEMORY + work_s
+        self._elapsed_s = self._elapsed_s * _MEMORY + min(now - self._last, _PAUSE_S) * bool(self._last)
         self._units = self._units * _MEMORY + units
         self._bytes = self._bytes * _MEMORY + nbytes
-        cost_s = self._busy_s / self._units + 1e-9
+        self._last = now
+        cost_s = self._work_s / self._units + 1e-9
         unit_bytes = max(self._bytes / self._units, nbytes / units, 1)
-        target_s = max(_REMOTE_TARGET_S if stage.node.remote else _TARGET_S, pool_chunk_s(workers))
-        ideal = min(target_s / cost_s, min(_TARGET_BYTES, ceiling_bytes) / unit_bytes, _MAX_UNITS)
-        large = written >= _LARGE_ROW_BYTES * units and align * unit_bytes <= ceiling_bytes
-        if large and align * cost_s <= _WHOLE_BATCH_S:
-            ideal = max(ideal, align)
-        size = stage.chunk_units
-        if not size * 0.7 <= ideal < size * 2 or size < align <= ideal:  # steady sizes keep slots reusable
-            ideal = max(1, min(ideal, max(size * 16, align)))
-            base = align if ideal >= align else 1
-            size = stage.chunk_units = base << (int(ideal / base).bit_length() - 1)
-        stage.max_bytes = int(min(ceiling_bytes, max(4 * _TARGET_BYTES, 2 * size * unit_bytes)))
-        stage.max_s = max(0.05, 4 * size * cost_s)
+        size = stage.chunk_units = stage.settings.chunk_units or self._size(
+            cost_s, unit_bytes, written >= _LARGE_ROW_BYTES * units, workers
+        )
+        stage.max_bytes = int(min(self.ceiling_bytes, max(2 * _TARGET_BYTES, 2 * size * unit_bytes)))
+        stage.max_s = max(0.2, 8 * size * cost_s)
         stage.max_window_bytes = int(max(2 * stage.max_bytes, 2 * workers * size * unit_bytes))
         self._written = max(self._written * 0.9, max(written - _HEADERS_BYTES, written // 4) / units)
         wanted = int(self._written * size) + 2 * _HEADERS_BYTES if written else 0
         self.slot_bytes = wanted if wanted <= 2 * stage.max_bytes else 0
+
+    def _size(self, cost_s: float, unit_bytes: float, large: bool, workers: int) -> int:
+        size, align = self._stage.chunk_units, self._stage.node.align
+        by_time = (
+            max(REMOTE_CHUNK_S if self._stage.node.remote else CHUNK_S, workers * CHUNK_S_PER_WORKER) / cost_s
+        )
+        supply_s = max(_SUPPLY_S, 2 * workers * CHUNK_S_PER_WORKER)
+        by_rate = max(align, supply_s * self._units / (self._elapsed_s + 1e-9))
+        ideal = min(by_time, by_rate, min(_TARGET_BYTES, self.ceiling_bytes) / unit_bytes, _MAX_UNITS)
+        if large and align * unit_bytes <= self.ceiling_bytes and align * cost_s <= _WHOLE_BATCH_S:
+            ideal = max(ideal, align)
+        if size * 0.6 <= ideal < size * 2 and not size < align <= ideal:
+            return size  # steady sizes keep slots reusable
+        ideal = max(1, min(ideal, max(size * 16, align)))
+        base = align if ideal >= align else 1
+        return base << (int(ideal / base).bit_length() - 1)

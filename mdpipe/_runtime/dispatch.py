@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Callable
 
 from mdpipe._plan.flow import Flow
@@ -29,7 +30,7 @@ class Dispatcher:
         self.waiting: list[Worker] = []  # for a slot
         self.frugal = False  # prefetch nothing: the budget has proved too tight for it
         self.held_back = False  # a task was put off for want of memory
-        self.allowed_bytes = self.ring_bytes = self._prefetch_bytes = self._ceiling_bytes = 0
+        self.allowed_bytes = self.ring_bytes = self._prefetch_bytes = 0
         self._loop = loop
         self._downstream_first = self.pools[::-1]
 
@@ -44,9 +45,10 @@ class Dispatcher:
         self.ring_bytes = ring_bytes = min(ring_bytes, allowed_bytes)
         slots = sum(pool.chunker.slot_bytes for pool in self.pools)
         self._prefetch_bytes = ring_bytes - min(ring_bytes // 2, max(ring_bytes // 4, 2 * slots))
-        self._ceiling_bytes = max(1, min(_MAX_CHUNK_BYTES, allowed_bytes // (4 * len(self.pools))))
+        ceiling_bytes = max(1, min(_MAX_CHUNK_BYTES, allowed_bytes // (4 * len(self.pools))))
         for pool in self.pools:
-            pool.stage.max_bytes = min(pool.stage.max_bytes, self._ceiling_bytes)
+            pool.chunker.ceiling_bytes = ceiling_bytes
+            pool.stage.max_bytes = min(pool.stage.max_bytes, ceiling_bytes)
         self.ledger.trim(ring_bytes)
 
     def dispatch(self, now: float) -> None:
@@ -134,9 +136,7 @@ class Dispatcher:
         pool.counters.count(outcome, rows, cold=not worker.chunks)
         if worker.chunks or not pool.chunker.slot_bytes:
             units = outcome.units if pool.node.kind is not Kind.SEQUENCE else rows
-            pool.chunker.observe(
-                units, outcome.busy_s, nbytes, outcome.written_bytes, pool.size, self._ceiling_bytes
-            )
+            pool.chunker.observe(outcome, units, nbytes, pool.size, time.monotonic())
         worker.chunks += 1
         task.stream.finish(task, outcome, worker.number)
         if worker.channel is not None:

@@ -118,6 +118,17 @@ class ColumnBuilder:
             return array.nbytes
         return self._append_mixed(array if kind is list else array.copy(), array.nbytes)
 
+    def extend(self, numbers: list[Any]) -> None:
+        """Take over NumPy scalars of one type, and empty the list."""
+        stop = self.rows + len(numbers)
+        if stop <= self._room and type(numbers[0]) is self._scalar:
+            self._dense[self.rows : stop] = numbers
+            self.rows = stop
+        else:
+            for number in numbers:
+                self.append(number)
+        numbers.clear()
+
     def _check(self, nbytes: int) -> None:
         if nbytes > self._max_row_bytes:
             raise RowTooLarge(nbytes, self._max_row_bytes)
