@@ -25,6 +25,7 @@ from mdpipe._transport.builder import ColumnBuilder, RowTooLarge, column_of
 from mdpipe._transport.columns import Column
 
 _SMALL_BLOCK_BYTES = 128 << 10  # below this, copying a block costs less than a separate hop for it
+_FEW_COLUMNS = 8
 _MAX_TEXT = 20_000
 _NUMBER_TYPES = frozenset(np.dtype(code).type for code in "bBhHiIlLefd")
 
@@ -269,7 +270,7 @@ class Job:
         runs: list[list[Block]] = []
         joinable = False
         for block in blocks:
-            small = block.nbytes < _SMALL_BLOCK_BYTES
+            small = len(block.names) <= _FEW_COLUMNS and block.nbytes < _SMALL_BLOCK_BYTES
             if small and joinable and runs[-1][0].names == block.names:
                 runs[-1].append(block)
             else:

@@ -50,9 +50,8 @@ class Chunker:
 
     def _size(self, cost_s: float, unit_bytes: float, large: bool, workers: int) -> int:
         size, align = self._stage.chunk_units, self._stage.node.align
-        by_time = (
-            max(REMOTE_CHUNK_S if self._stage.node.remote else CHUNK_S, workers * CHUNK_S_PER_WORKER) / cost_s
-        )
+        least_s = REMOTE_CHUNK_S if self._stage.node.remote else CHUNK_S
+        by_time = max(least_s, workers * CHUNK_S_PER_WORKER) / cost_s
         supply_s = max(_SUPPLY_S, 2 * workers * CHUNK_S_PER_WORKER)
         by_rate = max(align, supply_s * self._units / (self._elapsed_s + 1e-9))
         ideal = min(by_time, by_rate, min(_TARGET_BYTES, self.ceiling_bytes) / unit_bytes, _MAX_UNITS)
