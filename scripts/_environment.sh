@@ -24,5 +24,7 @@ prepare() {
         "$maker" -m venv "$folder"
     fi
     (cd "$root" && "$python" -m pip install --quiet -e ".$extras" >&2)
+    # An editable install compiles nothing, and every pipeline starts new interpreters.
+    "$python" -m compileall -q "$root/mdpipe" >&2 || true
     echo "$wanted" > "$stamp"
 }

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from mdpipe._metrics.pace import CHUNK_S, CHUNK_S_PER_WORKER, REMOTE_CHUNK_S
 from mdpipe._plan.stages import Stage
 from mdpipe._plan.work import Outcome
+from mdpipe._tune.gauges import pool_chunk_s
 
+CHUNK_S = 0.016  # a hop costs up to half a millisecond of CPU when its code is out of cache
+_REMOTE_CHUNK_S = 0.04  # a call through Ray costs about a millisecond
 _TARGET_BYTES = 16 << 20
 _MAX_UNITS = 16384
 _SUPPLY_S = 0.04  # a cheap op's chunk lasts its consumer about this long: more would only hold memory
@@ -50,9 +52,9 @@ class Chunker:
 
     def _size(self, cost_s: float, unit_bytes: float, large: bool, workers: int) -> int:
         size, align = self._stage.chunk_units, self._stage.node.align
-        least_s = REMOTE_CHUNK_S if self._stage.node.remote else CHUNK_S
-        by_time = max(least_s, workers * CHUNK_S_PER_WORKER) / cost_s
-        supply_s = max(_SUPPLY_S, 2 * workers * CHUNK_S_PER_WORKER)
+        least_s = _REMOTE_CHUNK_S if self._stage.node.remote else CHUNK_S
+        by_time = max(least_s, pool_chunk_s(workers)) / cost_s
+        supply_s = max(_SUPPLY_S, 2 * pool_chunk_s(workers))
         by_rate = max(align, supply_s * self._units / (self._elapsed_s + 1e-9))
         ideal = min(by_time, by_rate, min(_TARGET_BYTES, self.ceiling_bytes) / unit_bytes, _MAX_UNITS)
         if large and align * unit_bytes <= self.ceiling_bytes and align * cost_s <= _WHOLE_BATCH_S:
