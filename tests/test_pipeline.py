@@ -142,6 +142,14 @@ def test_columns_that_an_op_leaves_alone_are_not_copied():
         assert iterator.stats().ops[1].shared_bytes < 1 << 19
 
 
+def test_an_aligned_batch_is_not_copied_though_its_source_was_ragged():
+    ds.config._set(chunk_units=4)
+    dataset = ds.GeneratorDataset([(np.ones(n), n) for n in range(1, 65)], ["a", "n"])
+    with dataset.map(lambda a: np.zeros(1 << 15)).batch(4).create_tuple_iterator() as iterator:
+        assert len(list(iterator)) == 16
+        assert iterator.stats().ops[-1].shared_bytes < 4 << 20  # the first batch, at most
+
+
 def test_one_supervisor_serves_all_pipelines_and_loads_no_numpy():
     with numbers(4).create_tuple_iterator() as first, numbers(5).create_tuple_iterator() as second:
         assert (len(list(first)), len(list(second))) == (4, 5)

@@ -234,7 +234,7 @@ class Job:
             return allocate(shape, dtype)
 
         def whole(start: int, stop: int) -> list[Column]:
-            return [column_of(values, self.max_row_bytes) for values in run(start, stop, limited)]
+            return [column_of(values, self.max_row_bytes, own=True) for values in run(start, stop, limited)]
 
         rows = len(keys)
         self.host.seat[1] = int(keys[0, 3])

@@ -134,7 +134,7 @@ def _run_chain(
 ) -> Partial:
     if not all(isinstance(column, Dense) for column in columns):
         keys = keys[: max(_MAX_RAGGED_ROWS, job.node.align)]
-    hashes = job.hashes(keys, salt)
+    hashes = job.hashes(keys, salt) if any(step.draws for step in chain.steps) else keys[:, 0]
 
     def run(start: int, stop: int, allocate: Allocate) -> list[Values]:
         values = [column.slice(start, stop).values() for column in columns]

@@ -16,6 +16,7 @@ _WHOLE_BATCH_S = 0.1  # up to this, a batch of large rows is one chunk, which sa
 _LARGE_ROW_BYTES = 32 << 10
 _MEMORY = 0.8  # how much of the past each chunk keeps
 _HEADERS_BYTES = 4096
+_SETTLING_CHUNKS, _REVIEW_EVERY = 32, 4  # after the first, sizes are reviewed this seldom, or on a surprise
 
 
 class Chunker:
@@ -25,7 +26,8 @@ class Chunker:
         self._stage = stage
         self._work_s = self._elapsed_s = self._units = self._bytes = 0.0  # fading totals
         self._last = 0.0
-        self._written = 0.0  # a unit's bytes in the op's own ring, at a recent peak
+        self._written = 0.0  # a chunk's bytes in the op's own ring, at a recent peak
+        self._chunks = 0
 
     def observe(self, outcome: Outcome, units: int, nbytes: int, workers: int, now: float) -> None:
         if not units:
@@ -38,7 +40,12 @@ class Chunker:
         self._units = self._units * _MEMORY + units
         self._bytes = self._bytes * _MEMORY + nbytes
         self._last = now
-        cost_s = self._work_s / self._units + 1e-9
+        self._chunks += 1
+        if self._chunks > _SETTLING_CHUNKS and self._chunks % _REVIEW_EVERY:
+            usual = work_s < 2 * units * self._work_s / self._units
+            if usual and written <= self.slot_bytes and nbytes <= stage.max_bytes // 2:
+                return
+        before, cost_s = stage.chunk_units, self._work_s / self._units + 1e-9
         unit_bytes = max(self._bytes / self._units, nbytes / units, 1)
         size = stage.chunk_units = stage.settings.chunk_units or self._size(
             cost_s, unit_bytes, written >= _LARGE_ROW_BYTES * units, workers
@@ -46,8 +53,8 @@ class Chunker:
         stage.max_bytes = int(min(self.ceiling_bytes, max(2 * _TARGET_BYTES, 2 * size * unit_bytes)))
         stage.max_s = max(0.2, 8 * size * cost_s)
         stage.max_window_bytes = int(max(2 * stage.max_bytes, 2 * workers * size * unit_bytes))
-        self._written = max(self._written * 0.9, max(written - _HEADERS_BYTES, written // 4) / units)
-        wanted = int(self._written * size) + 2 * _HEADERS_BYTES if written else 0
+        self._written = max(self._written * 0.8, written) * size / max(before, units)
+        wanted = int(self._written) + _HEADERS_BYTES if written else 0
         self.slot_bytes = wanted if wanted <= 2 * stage.max_bytes else 0
 
     def _size(self, cost_s: float, unit_bytes: float, large: bool, workers: int) -> int:

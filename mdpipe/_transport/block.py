@@ -35,7 +35,6 @@ class Stored(NamedTuple):
     start: int
     fold: tuple[int, ...]  # the sizes of the batches that its rows are grouped into, outermost first
     row_bytes: int
-    dense: bool
 
 
 Part = Stored | Column
@@ -113,6 +112,15 @@ def _fresh(names: tuple[str, ...]) -> Layout:
     return _compact([(name, part, 0) for part, name in enumerate((KEY, *names))])[0]
 
 
+@functools.lru_cache(maxsize=1024)
+def _all_dense(layout: Layout, parts: tuple[bytes | bool, ...]) -> bool:
+    """By the fields in use: a record batch may also hold a ragged column that an op has replaced."""
+    return all(
+        part if isinstance(part, bool) else schema_from_wire(part).fields[field].form == "dense"
+        for part, field in ((parts[number], field) for _, number, field in layout.entries)
+    )
+
+
 class Block:
     """A block with no names is a run of holes: bad rows that a later op will replace."""
 
@@ -188,13 +196,14 @@ class Block:
         return Block.of(self.keys()[rows], self.names, columns)
 
     def is_dense(self) -> bool:
-        return all(part.dense if isinstance(part, Stored) else isinstance(part, Dense) for part in self.parts)
+        forms = [part.schema if isinstance(part, Stored) else isinstance(part, Dense) for part in self.parts]
+        return _all_dense(self.layout, tuple(forms))
 
     def fold(self, size: int) -> Block:
         """The same dense rows as batches, without a copy."""
         rows = self.rows // size
         parts: list[Part] = [
-            Stored(*part[:4], (size, *part.fold), part.row_bytes * size, True)
+            Stored(*part[:4], (size, *part.fold), part.row_bytes * size)
             if isinstance(part, Stored)
             else Dense(part.array.reshape(rows, size, *part.array.shape[1:]))  # type: ignore[union-attr]
             for part in self.parts
@@ -230,5 +239,5 @@ def merge(blocks: Sequence[Block], allocate: Callable[[tuple[int, ...], Any], ND
             target = allocate((sum(map(len, arrays)), *arrays[0].shape[1:]), arrays[0].dtype)
             columns.append(Dense(np.concatenate(arrays, out=target)))
         else:
-            columns.append(column_of([value for piece in pieces for value in piece.views()]))
+            columns.append(column_of([value for piece in pieces for value in piece.views()], own=True))
     return Block.of(np.concatenate([block.keys() for block in blocks]), blocks[0].names, columns)

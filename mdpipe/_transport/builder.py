@@ -168,8 +168,20 @@ def _frame(entry: Any) -> bytes:
     return objects.dump(as_text(entry) if type(entry) is str else entry)
 
 
-def column_of(values: NDArray[Any] | Sequence[Any], max_row_bytes: int = 2**63) -> Column:
-    """A column from an array whose first axis is the row, or from a value a row."""
+def _is_ragged(values: list[Any], max_row_bytes: int) -> bool:
+    if not all(type(value) is np.ndarray and value.nbytes <= max_row_bytes for value in values):
+        return False
+    forms = {(value.dtype, value.ndim) for value in values}
+    return len(forms) == 1 and len({v.shape for v in values}) > 1 and as_array(values[0]) is not None
+
+
+def column_of(values: NDArray[Any] | Sequence[Any], max_row_bytes: int = 2**63, own: bool = False) -> Column:
+    """A column from an array whose first axis is the row, or from a value a row.
+
+    Values that are our `own` will not change, and need no snapshot.
+    """
+    if own and isinstance(values, list) and _is_ragged(values, max_row_bytes):
+        return Ragged.of(values)
     if isinstance(values, np.ndarray):
         if values.ndim == 1 and values.dtype.kind in "US":
             values = values.tolist()

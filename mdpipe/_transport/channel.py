@@ -15,7 +15,10 @@ from typing import Any
 
 _READ_BYTES = 1 << 16
 _MAX_FDS = 16
-_QUIET = getattr(socket, "MSG_NOSIGNAL", 0)  # the host may have restored SIGPIPE's default
+# Plain ints: an operation on the socket module's flags costs as much as the system call.
+_QUIET = int(getattr(socket, "MSG_NOSIGNAL", 0))  # the host may have restored SIGPIPE's default
+_DONT_WAIT, _TRUNCATED = int(socket.MSG_DONTWAIT), int(socket.MSG_CTRUNC)
+_RIGHTS_BYTES = socket.CMSG_SPACE(4 * _MAX_FDS)
 
 
 class Closed(Exception):
@@ -43,7 +46,7 @@ class Channel:
         self._unsent: deque[tuple[memoryview, list[int]]] = deque()
 
     def _frame(self, message: Any) -> bytes:
-        data = pickle.dumps((self._codes[type(message)], *message), 5)
+        data = pickle.dumps((self._codes[type(message)], message[:]), 5)
         return len(data).to_bytes(4, "little") + data
 
     def _send(self, data: bytes | memoryview, fds: Sequence[int], flags: int) -> int:
@@ -64,14 +67,22 @@ class Channel:
 
     def post(self, message: Any, fds: Sequence[int] = ()) -> bool:
         """Never blocks. False means that `flush` must be called when the socket is writable."""
-        self._unsent.append((memoryview(self._frame(message)), [os.dup(fd) for fd in fds]))
+        frame, sent = self._frame(message), 0
+        if not fds and not self._unsent:
+            try:
+                sent = self.socket.send(frame, _DONT_WAIT | _QUIET)
+            except (BlockingIOError, ConnectionError):
+                pass
+            if sent == len(frame):
+                return True
+        self._unsent.append((memoryview(frame)[sent:], [os.dup(fd) for fd in fds]))
         return self.flush()
 
     def flush(self) -> bool:
         while self._unsent:
             data, fds = self._unsent[0]
             try:
-                sent = self._send(data, fds, socket.MSG_DONTWAIT)
+                sent = self._send(data, fds, _DONT_WAIT)
             except BlockingIOError:
                 return False
             except ConnectionError:
@@ -87,14 +98,12 @@ class Channel:
     def _read(self, flags: int) -> None:
         try:
             if self._carries_fds:
-                data, rights, status, _ = self.socket.recvmsg(
-                    _READ_BYTES, socket.CMSG_SPACE(4 * _MAX_FDS), flags
-                )
+                data, rights, status, _ = self.socket.recvmsg(_READ_BYTES, _RIGHTS_BYTES, flags)
                 for _, _, packed in rights:
                     for fd in array.array("i", packed):
                         os.set_inheritable(fd, False)
                         self.fds.append(fd)
-                if status & socket.MSG_CTRUNC:
+                if status & _TRUNCATED:
                     raise OSError("too many open files to receive another; raise `ulimit -n`")
             else:
                 data = self.socket.recv(_READ_BYTES, flags)
@@ -105,11 +114,17 @@ class Channel:
         if not data:
             raise Closed
         received = self._received
+        if not received and len(data) == 4 + int.from_bytes(data[:4], "little"):  # as it nearly always is
+            self._parse(data[4:])
+            return
         received += data
         while len(received) >= 4 and len(received) >= (end := 4 + int.from_bytes(received[:4], "little")):
-            code, *fields = pickle.loads(received[4:end])
+            self._parse(received[4:end])
             del received[:end]
-            self._messages.append(self._classes[code](*fields))
+
+    def _parse(self, data: bytes | bytearray) -> None:
+        code, fields = pickle.loads(data)
+        self._messages.append(tuple.__new__(self._classes[code], fields))
 
     def receive(self) -> Any:
         while not self._messages:
@@ -119,7 +134,7 @@ class Channel:
     def poll(self) -> deque[Any]:
         """The queue of whole messages, after one read that does not block. The caller empties it."""
         if not self._messages:
-            self._read(socket.MSG_DONTWAIT)
+            self._read(_DONT_WAIT)
         return self._messages
 
     def close(self) -> None:

@@ -68,7 +68,7 @@ class SlotWriter:
         if len(encoded.header) > _HEADER_ROOM or encoded.schema.storage[0] == "huge":
             return None
         encoded.write_frame(self._writable(place[0]), place[1])
-        return Stored(*place, encoded.schema.wire, 0, (), column.nbytes // len(column), True)
+        return Stored(*place, encoded.schema.wire, 0, (), column.nbytes // len(column))
 
     def publish(self, block: Block) -> Published:
         parts: list[Stored] = []
@@ -89,10 +89,7 @@ class SlotWriter:
             extent, memory, body = self._reserve(len(encoded.header), encoded.body_bytes)
             encoded.write_body(memory, body)
             encoded.write_frame(memory, body)
-            dense = all(isinstance(column, Dense) for column in columns)
-            parts.append(
-                Stored(extent, body, encoded.schema.wire, 0, (), encoded.body_bytes // block.rows, dense)
-            )
+            parts.append(Stored(extent, body, encoded.schema.wire, 0, (), encoded.body_bytes // block.rows))
         layout = _rewired(block.layout, tuple(places), len(parts) - 1)
         wire = pickle.dumps((block.rows, layout.wire, [tuple(part) for part in parts]))
         nbytes = block.rows * sum([part.row_bytes for part in parts])
