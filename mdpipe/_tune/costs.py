@@ -68,6 +68,7 @@ class Costs:
     host_cpu_s: float  # of the trainer and the supervisor, a step
     waited: float  # the share of the trainer's time
     cores_used: float
+    stale: bool = False  # measured before the last resize
 
     @property
     def step_cpu_s(self) -> float:

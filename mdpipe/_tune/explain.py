@@ -33,6 +33,8 @@ def verdict(costs: Costs, budget: Budget, bounds: Mapping[Key, Bound], tuning: b
     """What limits the pipeline and, where tuning cannot help, what the user could change."""
     if costs.waited < gauges.DATA_BOUND_WAIT:
         return "The network is the bottleneck: the pipeline keeps up with the trainer."
+    if costs.stale:
+        return "Data was the bottleneck before the last resize, whose effect is not yet measured."
     plan = sizing.plan(costs, budget, bounds)
     now = settings_of(costs.window)
     slowest = max(costs.ops, key=lambda cost: cost.step_s * cost.activity / cost.op.workers)

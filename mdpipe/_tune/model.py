@@ -14,7 +14,6 @@ from mdpipe._tune.trials import Lessons, Trial
 
 _JUDGE_EVERY_S = 0.5
 _GROSS_SUPPLY = 0.7  # a shortfall that needs little evidence
-_GROSS_GAIN = 0.3
 _SLIGHT_DRIFT = 1.12
 
 
@@ -79,7 +78,8 @@ def latest_costs(state: State, budget: Budget) -> Costs | None:
     )
     costs = measure(window, run, budget)
     current = tuple(replace(cost, op=op) for cost, op in zip(costs.ops, ops))
-    return replace(costs, window=replace(window, ops=ops), ops=current)
+    stale = settings_of(window) != state.evidence.settings
+    return replace(costs, window=replace(window, ops=ops), ops=current, stale=stale)
 
 
 def _judge(state: State, window: Window, budget: Budget) -> tuple[State, list[Action]]:
@@ -100,9 +100,7 @@ def _judge(state: State, window: Window, budget: Budget) -> tuple[State, list[Ac
             if not ample:
                 return state, []
             costs = measure(merge(samples[len(samples) // 3 :]), run, budget)
-        if not solid and not (
-            trial.gain > _GROSS_GAIN and costs.rate > trial.before.rate * (1 + _GROSS_GAIN)
-        ):
+        if not solid and not trials.plainly_paid(trial, costs):
             return state, []
         lessons, actions, next_trial = trials.check(trial, costs, state.lessons)
         state = replace(state, lessons=lessons, trial=None)

@@ -16,6 +16,7 @@ from mdpipe._tune.sizing import HEADROOM, Bound
 _FIRST_RETRY_S = 30.0
 _LAST_RETRY_S = 3600.0
 _DOUBLING_S = 2.0
+_GROSS_GAIN = 0.3
 _CONGESTED = 1.25
 
 
@@ -75,6 +76,15 @@ def drifted(
         for old, new in zip(before.ops, after.ops)
         if old.op.name not in apart_from
     )
+
+
+def plainly_paid(trial: Trial, costs: Costs) -> bool:
+    """Whether a little evidence settles it: a large gain was predicted and came, and no row got slower."""
+    slowed = any(
+        new.step_s > old.step_s * _CONGESTED and old.load > 0.5
+        for old, new in zip(trial.before.ops, costs.ops)
+    )
+    return min(trial.gain, costs.rate / trial.before.rate - 1) > _GROSS_GAIN and not slowed
 
 
 def check(trial: Trial, costs: Costs, lessons: Lessons) -> tuple[Lessons, list[Action], Trial | None]:
