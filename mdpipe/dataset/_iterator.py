@@ -35,12 +35,14 @@ class Iterator(Generic[_T]):
         epochs: int | None,
         convert: Callable[[tuple[str, ...], tuple[Any, ...]], _T],
         quiet: bool = False,
+        closes_itself: bool = True,
     ) -> None:
         self._steps = None if quiet else _tree.steps_per_epoch(root)
         if not quiet and not self._steps:
             _ranks.warn_of_unequal_steps(root, settings)
         root = _tree.with_steps_per_epoch(root)
         self._epochs = epochs
+        self._closes_itself = closes_itself
         self._convert = convert
         self._run = run = _launch.start(root, settings, epochs, quiet)
         self._close = weakref.finalize(self, run.close)
@@ -63,7 +65,7 @@ class Iterator(Generic[_T]):
                     f"This rank cannot make its steps_per_epoch of {self._steps}: "
                     f"after {step} steps, a whole pass over its shard gave nothing"
                 )
-            if run.epoch == self._epochs:
+            if run.epoch == self._epochs and self._closes_itself:
                 self.close()
             raise StopIteration
         return self._convert(run.names, row)

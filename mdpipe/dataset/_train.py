@@ -51,7 +51,8 @@ def train(
     if not check_bool("dataset_sink_mode", dataset_sink_mode):
         settings = replace(settings, autotune=False)
     results = []
-    with Iterator(dataset._node, settings, epochs, lambda names, row: row) as batches:
+    # Closed here, so that the tuner's final tree follows the last epoch's lines.
+    with Iterator(dataset._node, settings, epochs, lambda names, row: row, closes_itself=False) as batches:
         for epoch in range(1, epochs + 1):
             steps, loss = 0, None
             began = ended = time.perf_counter()
