@@ -192,7 +192,7 @@ class Bench:
         trainer.open(self.workload("cifar224", step_s=0.03), "model", workers=8, depth=16)
         trainer.run(0.2)
         first, most_bytes, began = trainer.stats(), 0, time.perf_counter()
-        for _ in range(14):
+        for _ in range(20):
             trainer.run(0.4)
             most_bytes = max(most_bytes, trainer.stats().shared_bytes)
         last, seconds = trainer.stats(), time.perf_counter() - began
