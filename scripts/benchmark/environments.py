@@ -12,7 +12,7 @@ REPOSITORY = Path(__file__).resolve().parents[2]
 _OPENCV = ("numpy", "opencv-python-headless")
 _PEERS = {
     "mindspore": ("mindspore==2.10.0", "numpy<2"),
-    "torch": ("torch==2.13.0", "datasets", "tokenizers>=1", *_OPENCV),
+    "torch": ("torch==2.14.1", "datasets", "tokenizers>=1", *_OPENCV),
     "spdl": ("spdl", *_OPENCV),
     "grain": ("grain", *_OPENCV),
     "tfdata": ("tensorflow-cpu",),
