@@ -59,5 +59,9 @@ class Backend(ABC):
     def interrupt(self) -> None:
         """An exception cut a call short, so nothing can be trusted. A later `start` begins anew."""
 
+    def wake(self) -> None:
+        """From another thread: make a call that is waiting fail."""
+        self.interrupt()
+
     @abstractmethod
     def close(self) -> None: ...

@@ -2,23 +2,33 @@
 
 from __future__ import annotations
 
-import socket
-from collections.abc import Callable, Sequence
+import signal
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from logging import WARNING
 from typing import Any
 
 from mdpipe._backends.contract import Backend, Noted, Rows
 from mdpipe._metrics.stats import OpStats, Stats
-from mdpipe._ops.seeding import reachable
 from mdpipe._plan.cursor import Cursor, Place
 from mdpipe._plan.errors import Failure, PipelineError
 from mdpipe._plan.graph import Plan
 from mdpipe._plan.streams import End
-from mdpipe._runtime import launch, messages, shipping
+from mdpipe._runtime import inherited, launch, messages, shipping
 from mdpipe._runtime.connection import Connection
+from mdpipe._runtime.crew import exit_cause
 from mdpipe._runtime.log import log
 from mdpipe._runtime.messages import Lost, Sizes
+
+
+@contextmanager
+def _limits_named() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        advice = "check the limits on processes, open files and memory"
+        raise PipelineError(f"The pipeline cannot start: {error}; {advice}") from error
 
 
 class LocalBackend(Backend):
@@ -40,9 +50,12 @@ class LocalBackend(Backend):
 
     def reship(self, ops: Sequence[Any]) -> None:
         self._ops = list(ops)
-        if not self._forks:
+        if self._forks:
+            self._refuse_connections()
+        else:
             try:
-                self._packed = shipping.pack(self._plan, self._ops)
+                with _limits_named():
+                    self._packed = shipping.pack(self._plan, self._ops)
             except shipping.CannotShip as error:
                 self._fall_back(f"it cannot be pickled ({error})")
         if self._connection is not None and self._packed is not None:
@@ -52,15 +65,17 @@ class LocalBackend(Backend):
             self._sizes = {op.name: (op.num_parallel_workers, op.prefetch_size) for op in self._stats.ops}
             self.interrupt()
 
-    def _fall_back(self, reason: str) -> None:
+    def _refuse_connections(self) -> None:
         for node, op in zip(self._plan.stages, self._ops):
-            for value in reachable(op.user_code()):
-                if isinstance(value, socket.socket) and value.fileno() >= 0:
-                    cause = (
-                        f"it holds an open connection, {value!r}, on which workers would get each other's "
-                        "replies; open it in worker_init, or on first use"
-                    )
-                    raise Failure(node.name, cause).error()
+            if (value := inherited.connection_of(op)) is not None:
+                cause = (
+                    f"it holds an open connection, {value!r}, on which workers would get each other's "
+                    "replies; open it in worker_init, or on first use"
+                )
+                raise Failure(node.name, cause).error()
+
+    def _fall_back(self, reason: str) -> None:
+        self._refuse_connections()
         log(
             WARNING,
             f"This pipeline's workers are forked from the training process, because {reason}. A lock that "
@@ -70,11 +85,8 @@ class LocalBackend(Backend):
 
     def _connect(self) -> Connection:
         if self._connection is None:
-            try:
+            with _limits_named():
                 self._connection = Connection(self._plan, self._packed or self._ops, self._sizes)
-            except OSError as error:
-                advice = "check the limits on processes, open files and memory"
-                raise PipelineError(f"The pipeline cannot start: {error}; {advice}") from error
         return self._connection
 
     def start(self, cursor: Cursor, stop_epoch: int | None) -> None:
@@ -121,20 +133,27 @@ class LocalBackend(Backend):
         if not lost.template:
             return
         self._sizes = lost.sizes or self._sizes
+        template, failure = self._open.template, lost.failure
         self.interrupt()
-        if lost.loaded:
+        if lost.loaded is None:
+            failure = Failure("Loading the pipeline", f"the process {exit_cause(template.code or 0)}")
+        if lost.loaded or (lost.loaded is None and template.code == -signal.SIGKILL):
             log(
                 WARNING, "The process that starts the workers has died; it is replaced, and their work redone"
             )
         elif self._forks:
-            raise lost.failure.error()
+            raise failure.error()
         else:
-            self._fall_back(f"a new process cannot load it ({lost.failure.cause})")
+            self._fall_back(f"a new process cannot load it ({failure.cause})")
 
     def interrupt(self) -> None:
         connection, self._connection = self._connection, None
         if connection is not None:
             connection.close(at_once=True)
+
+    def wake(self) -> None:
+        if (connection := self._connection) is not None:
+            connection.hang_up()
 
     def close(self) -> None:
         connection, self._connection, self._packed = self._connection, None, None

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from itertools import chain, islice
 from logging import WARNING
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 from mdpipe._backends.contract import Backend, Rows
 from mdpipe._backends.feeding import Feeder
@@ -23,8 +23,7 @@ from mdpipe._runtime.log import log
 from mdpipe._runtime.messages import Lost
 from mdpipe._transport import objects
 
-_MAX_LOSSES = 3  # in a row, on one row of one op
-_MAX_BLIND_LOSSES = 20  # in a row, wherever they fall
+_MAX_LOSSES = 20  # rewinds with no row delivered between them
 _MAX_BAD_ROWS = 10_000
 _BAD_ROW_WARNINGS = 5
 
@@ -49,7 +48,7 @@ class Run:
         self._left = 0  # of those
         self._stale = True  # the back end is not at the cursor
         self._reading = 0  # the epoch that the back end is giving
-        self._losses: list[tuple[str, int | None]] = []
+        self._losses = 0
         self._error: PipelineError | None = None
         self._bad: dict[tuple[str, int | None, str | None], BadRow] = {}
         self._lock = threading.RLock()
@@ -63,9 +62,8 @@ class Run:
             try:
                 self._left -= 1
                 row = next(self._rows)
-            except BaseException:
-                self._left, self._stale = 0, True
-                raise
+            except BaseException as error:
+                self._failed(error)
             self.step += 1
             return row
 
@@ -77,20 +75,38 @@ class Run:
             try:
                 return call()
             except BaseException as error:
-                self._left, self._rows, self._stale = 0, iter(()), True
-                if isinstance(error, PipelineError):
-                    self._error = error
-                    self.close()
-                else:
-                    self.backend.interrupt()
-                raise
+                self._failed(error)
+
+    def _failed(self, error: BaseException) -> NoReturn:
+        self._left, self._rows, self._stale = 0, iter(()), True
+        if self.closed and self._error is None and isinstance(error, Exception):  # perhaps by another thread
+            self.backend.interrupt()
+            raise RuntimeError("this iterator is closed") from None
+        if isinstance(error, objects.CannotLoad):
+            text, cause = (
+                f"Item {self.step} of epoch {self.epoch + 1} cannot be read: {error}",
+                error.__cause__,
+            )
+            error = PipelineError(text, self.plan.stages[-1].name)
+            error.__cause__ = cause
+        if isinstance(error, PipelineError):
+            self._error = copy.copy(error)  # its traceback would keep the caller's frames for ever
+            self.close()
+        else:
+            self.backend.interrupt()
+        if isinstance(error, StopIteration):  # from a sampler, say
+            raise RuntimeError("StopIteration was raised before the end of the epoch") from error
+        try:
+            raise error
+        finally:
+            del error  # or a cycle through this frame would keep a dropped iterator's processes
 
     def _fetch(self) -> bool:
-        if self.closed:
-            raise self._error or RuntimeError("this iterator is closed")
         holes = 0
         self._rows = iter(())
         while True:
+            if self.closed:
+                raise copy.copy(self._error) or RuntimeError("this iterator is closed")
             if self._stale:
                 holes = 0
                 if not self._rewind():
@@ -118,7 +134,7 @@ class Run:
             first = next(rows)
             rows = chain([copy.deepcopy(first) for _ in range(holes)], [first], rows)
         self.names, self._rows, self._left = item.names, rows, item.rows + holes
-        self._losses.clear()
+        self._losses = 0
 
     def _replace_last(self, holes: int) -> bool:
         """At the end of an epoch, the next good row is the epoch's first."""
@@ -142,9 +158,8 @@ class Run:
             raise item.error() from _original(item)
         if not isinstance(item, Lost):
             return item
-        self._losses.append((item.failure.op, item.failure.row))
-        on_one_row = item.failure.row is not None and self._losses.count(self._losses[-1]) >= _MAX_LOSSES
-        if on_one_row or len(self._losses) >= _MAX_BLIND_LOSSES:
+        self._losses += 1
+        if self._losses >= _MAX_LOSSES:
             raise item.failure.error()
         if not self.plan.settings.ordered and (self.step or self._stateful):
             cause = "a process died, and with ordered=False there is no position to go back to"
@@ -230,7 +245,7 @@ class Run:
         self._reading = self.epoch
         self._stale = not self.lookahead
         self._feeder.reset()
-        self._losses.clear()
+        self._losses = 0
 
     def cursor(self) -> Cursor:
         if not self.plan.settings.ordered:
@@ -259,7 +274,7 @@ class Run:
             finally:
                 self._lock.release()
         else:  # another thread is waiting for a row
-            self.backend.interrupt()
+            self.backend.wake()
 
 
 def _original(failure: Failure) -> BaseException | None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import time
 import traceback
-from collections.abc import Callable, Iterable, Mapping, MutableSequence, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableSequence, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -35,7 +35,7 @@ class Fatal(Exception):
 
 
 class Poisoned(Exception):
-    """Stands in for a row that killed its workers or ran out of time. Its text is the whole cause."""
+    """Stands in for a row that killed its workers or ran out of time: the cause, then any stack."""
 
 
 class _TooMany(Exception):
@@ -125,9 +125,14 @@ class Job:
         row = path = None
         if key is not None:
             row, path = int(key[3]), self.host.ops[int(key[1])].locate(int(key[2]), int(key[3]))
+        name, epoch = self.node.name, self.work.pass_id[0]
         if isinstance(error, Fatal | Poisoned):
-            return Failure(self.node.name, str(error), row, path, self.work.pass_id[0])
-        return describe(self.node.name, error, row, path, self.work.pass_id[0])
+            cause, _, stack = (
+                str(error).partition("\n") if isinstance(error, Poisoned) else (str(error), "", "")
+            )
+            return Failure(name, cause, row, path, epoch, stack)
+        # Pickling the exception may be what killed the last worker.
+        return describe(name, error, row, path, epoch, pickles=not self.work.careful)
 
     def reject(self, error: BaseException, key: NDArray[np.uint64]) -> Block | None:
         """Apply the error mode to a row, and return the hole that stands for it, if any."""
@@ -160,6 +165,13 @@ class Job:
         if seeder is not None:
             seeder.seed(key)
 
+    def _announced(self, arguments: Iterable[Any], keys: NDArray[np.uint64], salt: int) -> Iterator[Any]:
+        """Unpickling a row's values can kill the worker too, and the row before it must not get the blame."""
+        values = iter(arguments)
+        for key, index in zip(self.hashes(keys, salt).tolist(), keys[:, 3].tolist()):
+            self.enter(key, index, None)
+            yield next(values)
+
     def each(
         self,
         call: Callable[..., Any],
@@ -178,6 +190,8 @@ class Job:
         append = builders[0].append if len(builders) == 1 else None
         seat, cell, clock, deadline = self.host.seat, current.cell, time.monotonic, self.deadline
         plain = seeder is None and not self.work.poison
+        if self.work.careful:
+            arguments = self._announced(arguments, keys, salt)
         rows, room, error = 0, self.work.max_bytes, None
         numbers: list[Any] = []  # a run of NumPy scalars of one type: they cannot change, so need no snapshot
         number: type | None = None
@@ -265,7 +279,7 @@ class Job:
     def rows(self, port: int = 0) -> list[Block]:
         """An input, with runs of small blocks merged."""
         blocks = self.inputs[port]
-        if len(blocks) < 2:
+        if len(blocks) < 2 or self.work.careful:
             return blocks
         runs: list[list[Block]] = []
         joinable = False
@@ -276,7 +290,10 @@ class Job:
             else:
                 runs.append([block])
             joinable = small
-        return [run[0] if len(run) == 1 else merge(run, np.empty) for run in runs]
+        try:
+            return [run[0] if len(run) == 1 else merge(run, np.empty) for run in runs]
+        except objects.CannotLoad:  # the op will meet it again, on its own row
+            return blocks
 
 
 class Sink:
@@ -340,15 +357,21 @@ def as_row(result: Any, names: Sequence[str]) -> Sequence[Any]:
 
 
 def describe(
-    op: str, error: BaseException, row: int | None = None, path: str | None = None, epoch: int | None = None
+    op: str,
+    error: BaseException,
+    row: int | None = None,
+    path: str | None = None,
+    epoch: int | None = None,
+    pickles: bool = True,
 ) -> Failure:
     try:
         text = str(error)
-    except Exception:
+    except (Exception, SystemExit):
         text = "(its message could not be made)"
     try:
-        pickled = objects.dump(error)
-    except Exception:
+        if (pickled := objects.dump(error) if pickles else None) is not None:
+            objects.load(pickled)  # if that is deadly, then here and not in the trainer
+    except (Exception, SystemExit):
         pickled = None
     trace = "".join(traceback.format_exception(error))
     cause = type(error).__name__ + (f": {text[:_MAX_TEXT]}" if text else "")

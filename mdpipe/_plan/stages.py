@@ -51,7 +51,7 @@ class Task:
         inputs = [[each.piece() for each in port] for port in self.inputs]
         return Work(
             stream.seed, stream.pass_id, self.units, inputs, stream.max_rows(self), stage.max_bytes,
-            stage.max_s, slot, self.detail, self.careful, self.poison,
+            stage.max_s, slot, self.detail, self.careful, stage.poison or self.poison,
         )  # fmt: skip
 
     def drop_inputs(self) -> None:
@@ -78,6 +78,7 @@ class Stage:
         self.window = 0  # results that finished behind a straggler
         self.window_bytes = 0
         self.rows_taken = 0
+        self.poison: dict[int, str] | None = None  # as in Work, where it must outlast a rewind
         self.changed = False  # a pass began or ended, which other stages may be waiting for
 
     def next_task(self, worker: int) -> Task | None:

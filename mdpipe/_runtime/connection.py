@@ -4,17 +4,18 @@ from __future__ import annotations
 
 import fcntl
 import os
+import socket
 import time
 from collections import deque
 from collections.abc import Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import Any
 
 from mdpipe._metrics import recorders
 from mdpipe._plan.cursor import Cursor, Place
 from mdpipe._plan.errors import PipelineError
 from mdpipe._plan.graph import Plan
-from mdpipe._runtime import launch, messages, shipping
+from mdpipe._runtime import inherited, launch, messages, shipping
 from mdpipe._runtime.log import log
 from mdpipe._transport import segment
 from mdpipe._transport.block import Block, Extent
@@ -38,6 +39,7 @@ class Connection:
         self._taken = 0
         self._recording: tuple[recorders.Recorder, ...] = ()
         with ExitStack() as undo, ExitStack() as passed:
+            passed.enter_context(launch.standard_streams_taken())
             self._link = launch.SupervisorLink.acquire()
             undo.callback(self._link.release)
             segment_fd = segment.create(plan.settings.portable)
@@ -50,7 +52,7 @@ class Connection:
             if isinstance(ops, shipping.Packed):
                 template = launch.Child.spawn("mdpipe._runtime.template", fds, fds)
             else:
-                template = launch.fork_template(fds, (plan, ops))
+                template = launch.fork_template(fds, (plan, ops), inherited.locks(ops))
             undo.callback(template.end, 0)
             ours, theirs = launch.private_pair()
             undo.enter_context(ours)
@@ -61,7 +63,7 @@ class Connection:
             self._channel.send(messages.Ship(), [ops.fd if isinstance(ops, shipping.Packed) else stack_fd])
             self._mappings = Mappings(segment_fd)
             self._seat = segment.open_seat(segment_fd, segment.TRAINER_SEAT)
-            self._template = template
+            self.template = template
             self._undo = undo.pop_all()
 
     def ship(self, packed: shipping.Packed) -> None:
@@ -88,7 +90,7 @@ class Connection:
                 log(*message)
             elif type(message) is messages.Sampled:
                 for recorder in self._recording:
-                    recorder.record(self._template.pid, self._plan.settings.autotune, *message)
+                    recorder.record(self.template.pid, self._plan.settings.autotune, *message)
             else:
                 return message
 
@@ -172,12 +174,17 @@ class Connection:
         except TimeoutError:
             raise PipelineError("the pipeline's supervisor does not answer") from None
 
+    def hang_up(self) -> None:
+        """From another thread: a call that is waiting fails."""
+        with suppress(OSError):
+            self._channel.socket.shutdown(socket.SHUT_RDWR)
+
     def close(self, at_once: bool) -> None:
         if os.getpid() != self._pid:
             return
         self._mappings.clear()
         self._inbox.clear()
-        del self._seat
+        self._seat.release()  # a traceback may hold it, and it holds a descriptor
         if not at_once:
-            self._template.end()  # before the supervisor, which would kill it while it reaps its workers
+            self.template.end()  # before the supervisor, which would kill it while it reaps its workers
         self._undo.close()

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import errno
 import os
+import resource
 import signal
 import time
 from collections.abc import Callable
@@ -18,13 +20,14 @@ from mdpipe._transport import channel, segment
 from mdpipe._transport.channel import Channel
 
 _MAX_FAILED_STARTS = 8
+_SPARE_DESCRIPTORS = 12  # for another pipeline, and for reading /proc
 _MAX_STARTING = 32  # descriptors in flight count against the limit on open files
 
 
 class Listener(Protocol):
     def on_worker(self, worker: Worker, message: Any) -> None: ...
     def on_exit(self, worker: Worker, cause: str) -> None: ...
-    def on_template_lost(self, failure: Failure | None) -> None: ...
+    def on_template_lost(self, failure: Failure | None, loaded: bool | None) -> None: ...
     def fail(self, failure: Failure) -> None: ...
     def warn(self, text: str) -> None: ...
     def on_joined(self, joined: messages.Joined) -> None: ...
@@ -46,16 +49,19 @@ class Crew:
         self.wake: Callable[[], None] = lambda: None
         self._loop = loop
         self._template = template
-        self._template_pid = template_pid
+        self.template_pid = template_pid
         self._pools = pools
         self._listener = listener
         self._shipped = False
         self._starting = 0
+        self._loaded = False  # the template has forked since the ops were shipped
+        self._killed = False
+        self._shortfalls: dict[Pool, str] = {}  # told once all starts have been answered
         loop.add(template, self._on_template)
 
     def ship(self, fd: int) -> None:
         self._loop.post(self._template, messages.Ship(), [fd])
-        self._shipped = True
+        self._shipped, self._loaded = not self._killed, False
         for pool in self._pools:
             self.replace(pool)
 
@@ -82,36 +88,52 @@ class Crew:
         while self._shipped and self._starting < _MAX_STARTING:
             short = [pool for pool in self._pools if pool.free_number() < pool.size]
             if not short or len(self.seated) >= segment.SEATS - 1:
-                return
-            self._spawn(min(short, key=lambda pool: len(pool.workers)))
+                break
+            if not self._spawn(min(short, key=lambda pool: len(pool.workers))):
+                break
+        while self._shortfalls and self._shipped and not self._starting:
+            pool, reason = self._shortfalls.popitem()
+            self._listener.warn(f"{pool.node.name} stays at {pool.size} workers: {reason}")
 
-    def _spawn(self, pool: Pool) -> None:
+    def awaits_template(self) -> bool:
+        return self._starting > 0 or any(each.pid and each.channel is None for each in self.seated.values())
+
+    def _spawn(self, pool: Pool) -> bool:
+        """False if there is no use in trying again now."""
         seat = next(
             seat for seat in range(segment.TRAINER_SEAT + 1, segment.SEATS) if seat not in self.seated
         )
+        spawn = messages.Spawn(pool.node.stage, pool.free_number(), seat, pool.size)
         try:
             ours, theirs = channel.pair()
             with theirs:
-                spawn = messages.Spawn(pool.node.stage, pool.free_number(), seat, pool.size)
+                if 0 <= resource.getrlimit(resource.RLIMIT_NOFILE)[0] < ours.fileno() + _SPARE_DESCRIPTORS:
+                    ours.close()
+                    raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
                 self._loop.post(self._template, spawn, [theirs.fileno()])
         except OSError as error:
-            self._cannot_grow(pool, str(error))
-            return
+            return self._cannot_grow(pool, str(error))
         link = Channel(ours, messages.ALL)
         worker = self.seated[seat] = Worker(pool, spawn.worker, seat, link, time.monotonic())
         pool.workers.append(worker)
         self._starting += 1
         self._loop.add(link, partial(self._on_worker, worker))
+        return True
 
-    def _cannot_grow(self, pool: Pool, error: str) -> None:
+    def _cannot_grow(self, pool: Pool, error: str) -> bool:
+        """True if the pool has settled for the workers that it has."""
         advice = "check the limits on processes, open files and memory"
-        if len(pool.workers) >= pool.node.min_workers:
-            if pool.size > len(pool.workers):
-                pool.size = len(pool.workers)
-                self._listener.warn(f"{pool.node.name} stays at {pool.size} workers: {error}; {advice}")
-            return
-        self._shipped = False
-        self._listener.fail(Failure(pool.node.name, f"cannot start a worker: {error}; {advice}"))
+        if not self._shipped:
+            return False
+        if len(pool.workers) < pool.node.min_workers:
+            self._shipped = False
+            self._listener.fail(Failure(pool.node.name, f"cannot start a worker: {error}; {advice}"))
+            return False
+        if pool.size <= len(pool.workers):
+            return False
+        pool.size = len(pool.workers)
+        self._shortfalls[pool] = f"{error}; {advice}"
+        return True
 
     def _hang_up(self, worker: Worker) -> None:
         if worker.channel is not None:
@@ -137,7 +159,8 @@ class Crew:
         self.wake()
         if message is None or type(message) is messages.LoadFailed:
             self.close(at_once=True)
-            self._listener.on_template_lost(message and message.failure)
+            loaded = False if message else self._loaded or None
+            self._listener.on_template_lost(message and message.failure, loaded)
             return
         if type(message) is messages.Joined:
             self._listener.on_joined(message)
@@ -149,6 +172,7 @@ class Crew:
         pool = worker.pool
         if type(message) is messages.Spawned:
             self._starting -= 1
+            self._loaded |= not worker.leaving
             worker.pid = message.pid
             if message.pid is None and not pool.node.remote:
                 self._forget(worker)
@@ -174,12 +198,13 @@ class Crew:
 
     def close(self, at_once: bool) -> None:
         """The template ends its whole process group when its channel closes; `at_once` does not wait."""
-        if at_once:
+        if at_once and not self._killed:  # only once: the number may have passed to another process since
+            self._killed = True
             try:
-                os.killpg(self._template_pid, signal.SIGKILL)
+                os.killpg(self.template_pid, signal.SIGKILL)
             except (ProcessLookupError, PermissionError):
                 pass
-        self._shipped = False
+        self._shipped, self._starting = False, 0
         self._loop.remove(self._template)
         for worker in list(self.seated.values()):
             self._forget(worker)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import os
 import signal
 import socket
@@ -12,7 +11,8 @@ import threading
 import time
 import warnings
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 from mdpipe._runtime import messages
@@ -31,19 +31,37 @@ ONE_THREAD = {
     "TOKENIZERS_PARALLELISM": "false",
     "OBJC_DISABLE_INITIALIZE_FORK_SAFETY": "YES",
 }
-_BOOT = (
-    "import sys, json; sys.path[:], sys.argv[:], a = json.loads(sys.argv[1]); from {} import main; main(*a)"
-)
+# It imports nothing until the path is the trainer's: the working folder may hold a `json.py`.
+_BOOT = "import sys; sys.path[:] = {paths!a}; del sys.argv[0]; from {module} import main; main(*{arguments})"
 _EXIT_WAIT_S = 2.0
+_LOCK_WAIT_S = 0.5
 
 _sockets: weakref.WeakSet[socket.socket] = weakref.WeakSet()
+_forking = threading.RLock()
 
 
 def private_pair() -> tuple[socket.socket, socket.socket]:
-    """A fork of the trainer must not keep the first end: its closing tells our processes to end."""
-    ours, theirs = channel.pair()
-    _sockets.add(ours)
-    return ours, theirs
+    """A fork of the trainer must keep neither end: their closing is how each side sees the other go."""
+    with _forking:
+        ends = channel.pair()
+        _sockets.update(ends)
+    return ends
+
+
+@contextmanager
+def standard_streams_taken() -> Iterator[None]:
+    """Where the host has closed one, our files must not get its number: a worker's print would go there."""
+    with ExitStack() as taken:
+        while (fd := os.open(os.devnull, os.O_RDWR)) <= 2:
+            taken.callback(os.close, fd)
+        os.close(fd)
+        yield
+
+
+def flush_output() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(AttributeError, OSError, ValueError):  # None, a broken pipe, or closed
+            stream.flush()
 
 
 class Child:
@@ -53,6 +71,7 @@ class Child:
         self.pid = pid
         self._popen = popen
         self._ended = False
+        self.code: int | None = None  # once it has exited; minus the signal's number, if one ended it
 
     @classmethod
     def spawn(
@@ -60,9 +79,9 @@ class Child:
     ) -> Child:
         package = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
         paths = [*(os.path.abspath(path) for path in sys.path if isinstance(path, str)), package]
-        boot = json.dumps([paths, sys.argv, list(arguments)], default=str)
+        boot = _BOOT.format(paths=paths, module=module, arguments=list(arguments))
         popen = subprocess.Popen(
-            [sys.executable, "-u", "-c", _BOOT.format(module), boot],
+            [sys.executable, "-u", "-c", boot, *map(str, sys.argv or [""])],
             stdin=subprocess.DEVNULL,
             pass_fds=fds,
             env=os.environ | ONE_THREAD,
@@ -72,11 +91,14 @@ class Child:
 
     def has_exited(self) -> bool:
         if self._popen is not None:
-            return self._popen.poll() is not None
-        try:
-            return os.waitpid(self.pid, os.WNOHANG)[0] != 0
-        except ChildProcessError:
-            return True
+            self.code = self._popen.poll()
+        elif self.code is None:
+            try:
+                pid, status = os.waitpid(self.pid, os.WNOHANG)
+                self.code = os.waitstatus_to_exitcode(status) if pid else None
+            except ChildProcessError:  # the host ignores SIGCHLD, or reaps all its children
+                self.code = 0
+        return self.code is not None
 
     def end(self, wait_s: float = _EXIT_WAIT_S) -> None:
         """Give it time to leave by itself, then kill it and its group."""
@@ -95,22 +117,34 @@ class Child:
                         os.kill(self.pid, signal.SIGKILL)
 
 
-def fork_template(fds: Sequence[int], loaded: Any) -> Child:
-    """For ops that cannot be pickled. The child inherits the trainer's state, locks included."""
+def _fork_with(locks: Iterable[Any]) -> int:
+    """Forks while no other thread is inside these locks, if that comes soon, and frees them in the child."""
+    locks, deadline = list(locks), time.monotonic() + _LOCK_WAIT_S
+    with ExitStack() as held, warnings.catch_warnings():
+        warnings.simplefilter("ignore", DeprecationWarning)  # our own warning names the risk
+        for lock in locks:
+            if lock.acquire(timeout=max(0, deadline - time.monotonic())):
+                held.callback(lock.release)
+        if pid := os.fork():
+            return pid
+        held.pop_all()
+    for lock in locks:
+        lock._at_fork_reinit()
+    return 0
+
+
+def fork_template(fds: Sequence[int], loaded: Any, locks: Iterable[Any]) -> Child:
+    """For ops that cannot be pickled. The child inherits the trainer's state, and any other lock as it is."""
     from mdpipe._runtime import template
 
     for value in list(vars(sys.modules["__main__"]).values()):
         if isinstance(value, type) and value.__module__ == "__main__":
             objects.share_class(value)
-    for stream in (sys.stdout, sys.stderr):
-        if stream is not None:
-            stream.flush()
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", DeprecationWarning)  # our own warning names the risk
-        pid = os.fork()
-    if pid:
-        return Child(pid)
+    flush_output()
+    trainer, channel_fd = os.getpid(), os.dup(fds[0])  # the fork closes the original
     try:
+        if pid := _fork_with(locks):
+            return Child(pid)
         os.setsid()
         os.environ.update(ONE_THREAD)
         for number in signal.valid_signals():
@@ -119,9 +153,11 @@ def fork_template(fds: Sequence[int], loaded: Any) -> Child:
         for name in ("multiprocessing", "multiprocess"):
             if name in sys.modules:  # a daemon may have no children, and this is no longer that daemon
                 sys.modules[name].current_process()._config.pop("daemon", None)
-        template.main(fds[0], fds[1], fds[2], loaded)
+        template.main(channel_fd, fds[1], fds[2], loaded)
     finally:
-        os._exit(1)
+        if os.getpid() != trainer:
+            os._exit(1)
+        os.close(channel_fd)
 
 
 class SupervisorLink:
@@ -163,13 +199,14 @@ class SupervisorLink:
             if SupervisorLink._current is self:
                 SupervisorLink._current = None
         self._control.close()
-        self.process.end()
+        self.process.end(0)  # it has nothing to save
 
 
 def _after_fork() -> None:
+    _forking._at_fork_reinit()  # type: ignore[attr-defined]
     for each in list(_sockets):
         each.close()
     SupervisorLink._current, SupervisorLink._lock = None, threading.RLock()
 
 
-os.register_at_fork(after_in_child=_after_fork)
+os.register_at_fork(before=_forking.acquire, after_in_parent=_forking.release, after_in_child=_after_fork)

@@ -127,11 +127,10 @@ class Ledger:
             ring.unused = len(ring.free)
 
     def punch_unleased(self) -> None:
-        """At the end: a held batch keeps the segment alive, and must not keep all of its pages."""
-        if any(slot.leases for slot in self.slots.values()):
-            for slot in self.slots.values():
-                if not slot.leases:
-                    segment.punch(self._fd, *slot.extent)
+        """At the end: a held batch or a fork of the trainer keeps the segment, but not all of its pages."""
+        for slot in self.slots.values():
+            if not slot.leases:
+                segment.punch(self._fd, *slot.extent)
 
     def _create(self, ring: Ring, size: int) -> Slot:
         holes = self._holes[size]

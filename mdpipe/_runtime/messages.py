@@ -72,7 +72,7 @@ class Lost(NamedTuple):
 
     failure: Failure  # to raise if rewinding does not help
     template: bool = False  # the template must be started again too
-    loaded: bool = True  # False: it could not load the ops
+    loaded: bool | None = True  # False: it could not load the ops; None: it died before it had
     sizes: Sizes | None = None
 
 

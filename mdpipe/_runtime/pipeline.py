@@ -13,7 +13,6 @@ from typing import Any
 from mdpipe._metrics.stats import Stats
 from mdpipe._plan.cutting import Ask
 from mdpipe._plan.errors import Failure
-from mdpipe._plan.graph import Kind
 from mdpipe._plan.streams import Slice
 from mdpipe._plan.work import Outcome
 from mdpipe._runtime import messages
@@ -30,6 +29,10 @@ from mdpipe._transport.channel import Channel
 _WATCH_EVERY_S = 0.1
 _TRIM_EVERY_S = 5.0
 _SPARE_SLOTS = 2  # being read, beside those that wait and those being written
+
+
+def _in_transit(worker: Worker) -> bool:
+    return not worker.ready or worker.leaving or worker.channel is None
 
 
 class Pipeline:
@@ -189,33 +192,33 @@ class Pipeline:
 
     def on_exit(self, worker: Worker, cause: str) -> None:
         task, node = self._work.clear(worker), worker.pool.node
-        wanted = task is not None and not task.stream.abandoned
-        failure = Failure(node.name, self._watchdog.cause(worker, cause))
-        if not worker.leaving:
-            worker.pool.restarts += 1
-            row = self._watchdog.row_of(worker)[1] if wanted else None
-            failure = Failure(node.name, failure.cause, row, epoch=task and task.stream.pass_id[0])  # type: ignore[arg-type]
-            what = f"timed out on row {row}" if worker.timed_out else cause
-            self.warn(f"A worker of {node.name} ({worker.label}) {what}; it is replaced, and its work redone")
-        if (node.kind is Kind.SEQUENCE or node.stateful) and not worker.leaving and (worker.chunks or task):
+        if task is not None:
+            task.owner = None
+        if worker.leaving:
+            if task is not None:
+                task.stream.put_back(task)
+            return
+        worker.pool.restarts += 1
+        key, failure = self._watchdog.post_mortem(worker, task, cause)
+        what = ("timed out" if worker.timed_out else cause) + (f" on row {failure.row}" if key else "")
+        self.warn(f"A worker of {node.name} ({worker.label}) {what}; it is replaced, and its work redone")
+        redo = task is None or task.stream.abandoned or self._watchdog.blame(worker, task, key, failure)
+        if worker.pool.rewinds and (worker.chunks or task):
             self._flow.close()
             self._tell(messages.Lost(failure))
-        if task is None:
-            return
-        task.owner = None
-        if task.stream.abandoned or worker.leaving or self._watchdog.blame(worker, task, cause):
+        if task is not None and (redo or task.stream.abandoned):
             task.stream.put_back(task)
-        else:
+        elif task is not None:
             task.stream.finish(task, Outcome([], 0, failure=failure), worker.number)
 
     def on_joined(self, joined: messages.Joined) -> None:
         self.joined = joined
 
-    def on_template_lost(self, failure: Failure | None) -> None:
+    def on_template_lost(self, failure: Failure | None, loaded: bool | None) -> None:
         self._work.running, self._work.waiting = 0, []
         died = Failure("The pipeline", "the process that starts its workers keeps dying")
         sizes = {name: (pool.size, pool.stage.depth) for name, pool in self._pools.items()}
-        self.fail(messages.Lost(failure or died, template=True, loaded=failure is None, sizes=sizes))
+        self.fail(messages.Lost(failure or died, template=True, loaded=loaded, sizes=sizes))
 
     # Moving work on.
 
@@ -262,7 +265,7 @@ class Pipeline:
 
     def deadline(self) -> float | None:
         """When `tick` is next due. An idle pipeline has no timer."""
-        if self._work.running or any(not each.ready or each.leaving for each in self._crew.seated.values()):
+        if self._work.running or any(map(_in_transit, self._crew.seated.values())):
             return min(self._sampled + self.tuning.interval_s, self._watched + _WATCH_EVERY_S)
         return None
 
@@ -270,6 +273,7 @@ class Pipeline:
         if now >= self._watched + _WATCH_EVERY_S:
             self._watched = now
             self._watchdog.check(self._crew.seated.values(), now, self._crew.dismiss)
+            self._watchdog.check_template(self._crew.template_pid, self._crew.awaits_template(), now)
         if now >= self._sampled + self.tuning.interval_s:
             self._wake()
             self._sampled = now
@@ -282,5 +286,7 @@ class Pipeline:
         self.closed = True
         self._crew.close(at_once=True)
         self._loop.remove(self._trainer)
+        self._took(self._deliveries, [])  # the trainer may hold these, and not have said so
+        self._ledger.punch_unleased()
         for fd in self._files:
             os.close(fd)

@@ -8,11 +8,17 @@ import signal
 import socket
 from dataclasses import dataclass, field
 
+from mdpipe._plan.graph import Kind
 from mdpipe._plan.stages import Stage, Task
 from mdpipe._plan.work import Outcome
 from mdpipe._runtime.chunking import Chunker
 from mdpipe._runtime.ledger import Extent, Ring
 from mdpipe._transport.channel import Channel
+
+
+def send_signal(pid: int, number: int) -> None:
+    with contextlib.suppress(ProcessLookupError, PermissionError):
+        os.kill(pid, number)
 
 
 @dataclass(eq=False)
@@ -36,10 +42,7 @@ class Worker:
 
     def signal(self, number: int) -> None:
         if self.pid is not None:
-            try:
-                os.kill(self.pid, number)
-            except (ProcessLookupError, PermissionError):
-                pass
+            send_signal(self.pid, number)
         elif self.pool.node.remote and self.channel is not None and number == signal.SIGKILL:
             with contextlib.suppress(OSError):  # the gateway ends the actor of a proxy that is cut off
                 self.channel.socket.shutdown(socket.SHUT_RDWR)
@@ -94,6 +97,10 @@ class Pool:
         self.counters = Counters()
         self.restarts = 0
         self.failed_starts = 0  # in a row
+        # A worker that keeps state takes it along when it dies, so the whole pipeline must rewind. That
+        # drops its task, and what is known of deadly rows is kept here instead.
+        self.rewinds = stage.node.kind is Kind.SEQUENCE or stage.node.stateful
+        self.strikes: dict[int, int] = {}
 
     def free_number(self) -> int:
         taken = {worker.number for worker in self.workers}

@@ -15,6 +15,7 @@ from typing import Any
 import cloudpickle
 
 from mdpipe._plan.graph import Plan
+from mdpipe._runtime import inherited, launch
 from mdpipe._transport import objects, segment
 
 _OUT_OF_BAND_BYTES = 64 << 10
@@ -41,6 +42,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
     def reducer_override(self, value: Any) -> Any:
         self.last = value
+        if inherited.is_pipe_end(value):  # it would pickle as a number, which means another file there
+            raise TypeError("its descriptor is valid only in this process")
         if (array := objects.numpy_of(value)) is not None:
             return objects.tensor_of, (array,)
         reduced = super().reducer_override(value)
@@ -64,7 +67,8 @@ class Packed:
     """A file: the sizes of its parts, the pickle, then each buffer at a page's start."""
 
     def __init__(self, portable: bool) -> None:
-        self.fd = segment.anonymous_file("mdpipe-ops", portable)
+        with launch.standard_streams_taken():
+            self.fd = segment.anonymous_file("mdpipe-ops", portable)
         weakref.finalize(self, os.close, self.fd).atexit = False
 
 

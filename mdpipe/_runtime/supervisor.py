@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import gc
-import resource
 import signal
 import socket
 import time
 from typing import Any
 
-from mdpipe._runtime import messages
+from mdpipe._runtime import limits, messages
 from mdpipe._runtime.loop import Loop
 from mdpipe._runtime.pipeline import Pipeline
 from mdpipe._runtime.tuning import Tuning
@@ -64,10 +63,6 @@ class Supervisor:
 
 def main(control_fd: int, trainer_pid: int) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    try:
-        hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
-    except (ValueError, OSError):
-        pass
+    limits.allow_all_descriptors()
     gc.freeze()
     Supervisor(control_fd, trainer_pid).run()

@@ -6,6 +6,7 @@ worker started is left either.
 
 from __future__ import annotations
 
+import faulthandler
 import fcntl
 import gc
 import os
@@ -15,13 +16,15 @@ import stat
 import sys
 import warnings
 from collections.abc import Sequence
+from contextlib import ExitStack, suppress
 from typing import Any, NoReturn
 
 from mdpipe._ops.job import describe
 from mdpipe._ops.op import Op
 from mdpipe._plan.graph import Plan
-from mdpipe._runtime import launch, messages, shipping, worker
+from mdpipe._runtime import launch, limits, messages, shipping, worker
 from mdpipe._runtime.remote.link import GatewayLink
+from mdpipe._runtime.watchdog import STACK_SIGNAL
 from mdpipe._transport import segment
 from mdpipe._transport.channel import Channel, Closed
 
@@ -64,6 +67,16 @@ def _reopen_files(ours: Sequence[int]) -> None:
         os.close(own)
 
 
+def _next_descriptors(fd: int) -> list[int]:
+    """The numbers that the next files will get. Raises unless there is room to start a worker."""
+    numbers: list[int] = []
+    with ExitStack() as opened:
+        for _ in range(8):
+            numbers.append(os.dup(fd))
+            opened.callback(os.close, numbers[-1])
+    return numbers
+
+
 class _Template:
     def __init__(self, fd: int, segment_fd: int, stack_fd: int, loaded: tuple[Plan, list[Op]] | None) -> None:
         import multiprocess  # only here: it lets dill extend the standard pickler
@@ -78,6 +91,8 @@ class _Template:
         self._pid = os.getpid()
         self._woken, self._waker = socket.socketpair()
         self._waker.setblocking(False)
+        # Loading may start processes too. One that kept the channel would hide this process's death.
+        os.register_at_fork(after_in_child=self._channel.socket.close)
 
     def serve(self) -> None:
         from multiprocess.connection import wait
@@ -124,11 +139,16 @@ class _Template:
 
     def _spawn(self, spawn: messages.Spawn, fd: int) -> None:
         child = self._fork.Process(target=self._become_worker, args=(spawn, fd))
+        pipes: list[int] = []
         try:
+            pipes = _next_descriptors(fd)[:4]
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore", DeprecationWarning)  # a user's module may start a thread
                 child.start()
         except OSError as error:
+            for leaked in pipes:  # `start` opens two pipes, and leaves them open if the fork fails
+                with suppress(OSError):
+                    os.close(leaked)
             self._channel.send(messages.Spawned(spawn.seat, None, str(error)))
             return
         self._children[spawn.seat] = child
@@ -145,9 +165,8 @@ class _Template:
         for each in (self._woken, self._waker, *self._gateway.sockets):
             each.close()
         _reopen_files(self._files)
-        worker.main(plan, ops, spawn, fd, *self._files)
-        for stream in (sys.stdout, sys.stderr):
-            stream.flush()
+        worker.main(plan, ops, spawn, fd, self._files[0])
+        launch.flush_output()
         os._exit(0)  # without waiting for threads or processes that user code started
 
     def end_workers(self) -> None:
@@ -160,6 +179,10 @@ class _Template:
 def main(fd: int, segment_fd: int, stack_fd: int, loaded: tuple[Plan, list[Op]] | None = None) -> NoReturn:
     """`loaded` is given when this process was forked from the trainer."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())  # the trainer's thread may have blocked SIGCHLD
+    faulthandler.register(STACK_SIGNAL, stack_fd, all_threads=False)  # workers inherit both
+    faulthandler.enable(stack_fd, all_threads=False)
+    limits.allow_all_descriptors()
     for each in (fd, segment_fd, stack_fd):
         os.set_inheritable(each, False)
     keep_heap_warm(16 << 20, 32 << 20)

@@ -6,17 +6,19 @@ import os
 import signal
 from collections.abc import Callable, Iterable
 
-from mdpipe._plan.graph import Settings
+from mdpipe._plan.errors import Failure
+from mdpipe._plan.graph import Kind, Settings
 from mdpipe._plan.stages import Task
-from mdpipe._runtime.pool import Worker
+from mdpipe._runtime.pool import Worker, send_signal
 from mdpipe._transport import segment
 
-STACK_SIGNAL = signal.SIGUSR2
+STACK_SIGNAL = signal.SIGWINCH  # harmless to a process that has no handler for it yet
 MAX_STRIKES = 3  # deaths on one row before it counts as bad
 _MAX_TASK_DEATHS = 12  # where no row is to blame
 _ABANDONED_GRACE_S = 2.0
 _STACK_WAIT_S = 0.1
 _MAX_STACK_BYTES = 16 << 10
+_CRASH = "Fatal Python error"  # how faulthandler begins
 
 
 class Watchdog:
@@ -28,25 +30,48 @@ class Watchdog:
         self._stack_fd = stack_fd
         self._warn = warn
         self._asked: tuple[str, float] | None = None  # a warning that waits for its stack
+        self._template_since: float | None = None
+        self._template_warnings = 0
 
-    def row_of(self, worker: Worker) -> tuple[int, int]:
+    def _row_of(self, worker: Worker) -> tuple[int, int]:
         """The key and index of a worker's row. Key 0: built-in code was on a chunk that starts there."""
         key, index, _ = segment.read_seat(self._segment_fd, worker.seat)
         return key, index
 
-    def cause(self, worker: Worker, exit_cause: str) -> str:
+    def post_mortem(self, worker: Worker, task: Task | None, exit_cause: str) -> tuple[int, Failure]:
+        """The key of the row that a worker died on, or 0, and the failure if it comes to that."""
+        node, (key, index) = worker.pool.node, self._row_of(worker)
+        wanted = task is not None and not task.stream.abandoned
+        if not wanted or (worker.timed_out and key != worker.seen_key):  # it got past that row at last
+            key = 0
+        cause = f"it kills every worker that runs it: the last ({worker.label}) {exit_cause}"
         if worker.timed_out:
-            return f"TimeoutError: no result within the {self._settings.row_timeout_s:g} s of set_row_timeout"
-        return f"it kills every worker that runs it: the last ({worker.label}) {exit_cause}"
+            cause = (
+                f"TimeoutError: no result within the {self._settings.row_timeout_s:g} s of set_row_timeout"
+            )
+        row = index if key or (wanted and node.kind is Kind.BLOCKS) else None
+        epoch = None if task is None else task.stream.pass_id[0]
+        return key, Failure(node.name, cause, row, epoch=epoch, traceback=self._crash_stack())
 
-    def blame(self, worker: Worker, task: Task, exit_cause: str) -> bool:
+    def _crash_stack(self) -> str:
+        start = max(0, os.fstat(self._stack_fd).st_size - _MAX_STACK_BYTES)
+        text = os.pread(self._stack_fd, _MAX_STACK_BYTES, start).decode(errors="replace")
+        if _CRASH not in text:
+            return ""
+        os.ftruncate(self._stack_fd, 0)
+        return text[text.rindex(_CRASH) :].partition("\nExtension modules")[0]
+
+    def blame(self, worker: Worker, task: Task, key: int, failure: Failure) -> bool:
         """Prepare a dead worker's task to be redone. False if there is no point in that."""
-        key, _ = self.row_of(worker)
-        task.strikes = strikes = task.strikes or {}
+        pool = worker.pool
+        task.strikes = strikes = pool.strikes if pool.rewinds else task.strikes or {}
         strikes[key] = strikes.get(key, 0) + 1
         task.careful = True
         if key and (worker.timed_out or strikes[key] >= MAX_STRIKES):
-            task.poison = {**(task.poison or {}), key: self.cause(worker, exit_cause)}
+            verdict = {key: f"{failure.cause}\n{failure.traceback}"}
+            task.poison = (task.poison or {}) | verdict
+            if pool.rewinds:
+                pool.stage.poison = (pool.stage.poison or {}) | verdict
         return strikes[key] < (MAX_STRIKES if worker.timed_out else _MAX_TASK_DEATHS)
 
     def check(self, workers: Iterable[Worker], now: float, dismiss: Callable[[Worker], None]) -> None:
@@ -59,13 +84,18 @@ class Watchdog:
                 worker.since = now
             if worker.leaving and now - worker.since > _ABANDONED_GRACE_S:
                 worker.signal(signal.SIGKILL)
-            if worker.leaving or worker.timed_out or now - worker.since < shortest / 8:
+            if (
+                worker.leaving
+                or worker.channel is None
+                or worker.timed_out
+                or now - worker.since < shortest / 8
+            ):
                 continue
             if worker.task is not None and worker.task.stream.abandoned:
                 if now - worker.since > _ABANDONED_GRACE_S:
                     dismiss(worker)
                 continue
-            key, index = self.row_of(worker)
+            key, index = self._row_of(worker)
             if key != worker.seen_key:
                 worker.seen_key, worker.since, worker.warnings = key, now, 0
             stalled_s = now - worker.since
@@ -78,12 +108,26 @@ class Watchdog:
                     "starting" if not worker.ready else f"on row {index}" if key else f"on rows from {index}"
                 )
                 text = f"{worker.pool.node.name} has been {doing} for {stalled_s:.0f} s, in {worker.label}"
-                if worker.pid is None:  # it is remote, and no signal reaches it
-                    self._warn(text)
-                    continue
-                os.ftruncate(self._stack_fd, 0)
-                worker.signal(STACK_SIGNAL)
-                self._asked = text, now
+                self._ask(text, worker.pid, now)
+
+    def check_template(self, pid: int, awaited: bool, now: float) -> None:
+        """Importing a user's module, or unpickling a user's object, can block too."""
+        if not awaited or self._template_since is None:
+            self._template_since, self._template_warnings = now if awaited else None, 0
+            return
+        stalled_s = now - self._template_since
+        if stalled_s > self._settings.stall_warning_s * (self._template_warnings + 1) and self._asked is None:
+            self._template_warnings += 1
+            text = f"The process that loads the ops has started no worker for {stalled_s:.0f} s, in pid {pid}"
+            self._ask(text, pid, now)
+
+    def _ask(self, text: str, pid: int | None, now: float) -> None:
+        if pid is None:  # it is remote, and no signal reaches it
+            self._warn(text)
+            return
+        os.ftruncate(self._stack_fd, 0)
+        send_signal(pid, STACK_SIGNAL)
+        self._asked = text, now
 
     def _report(self, now: float) -> None:
         if self._asked is None or now - self._asked[1] < _STACK_WAIT_S:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import faulthandler
 import os
 import signal
 import socket
@@ -14,13 +13,12 @@ from typing import Any
 from mdpipe._ops.job import Fatal, Host, Job, describe, perform
 from mdpipe._ops.op import Op
 from mdpipe._plan.errors import Failure
-from mdpipe._plan.graph import Node, Plan
+from mdpipe._plan.graph import Kind, Node, Plan
 from mdpipe._plan.work import Outcome, Work
 from mdpipe._runtime import messages
 from mdpipe._runtime.stopwatch import Stopwatch
-from mdpipe._runtime.watchdog import STACK_SIGNAL
 from mdpipe._transport import segment
-from mdpipe._transport.block import Extent
+from mdpipe._transport.block import Block, Extent
 from mdpipe._transport.channel import Channel, Closed
 from mdpipe._transport.mapping import Mappings
 from mdpipe._transport.writer import SlotWriter, open_block
@@ -36,6 +34,20 @@ def die_with(parent: int, name: str) -> None:
         segment.libc.prctl(_PR_SET_NAME, name.encode()[:15])
     if os.getppid() != parent:
         os._exit(1)
+
+
+def _refused(job: Job, writer: SlotWriter, chunks: list[Any], block: Block, error: Exception) -> Outcome:
+    """There is no room for a block. A job ends with the row that fills it, so the rest may well fit."""
+    blamed = block.rows - 1
+    if blamed:
+        try:
+            chunks.append(writer.publish(block.slice(0, blamed)))
+        except (Fatal, OSError, MemoryError):
+            blamed = 0
+    failure = job.describe(error, block.keys()[blamed].tolist())
+    if not job.node.exact or job.node.kind is Kind.SEQUENCE:  # its notes describe whole chunks only
+        chunks = []
+    return Outcome(chunks, sum(chunk[0] for chunk in chunks), failure=failure)
 
 
 class _Worker:
@@ -66,16 +78,13 @@ class _Worker:
             try:
                 chunks.append(writer.publish(block))
             except (Fatal, OSError, MemoryError) as error:
-                return Outcome([], 0, failure=job.describe(error, block.keys()[0].tolist()))
+                return _refused(job, writer, chunks, block, error)
         busy_s, cpu_s, delay_s = self._stopwatch.stop()
         return job.outcome(chunks, busy_s, cpu_s, writer.written_bytes)._replace(delay_s=delay_s)
 
 
-def main(
-    plan: Plan, ops: Sequence[Op], spawn: messages.Spawn, fd: int, segment_fd: int, stack_fd: int
-) -> None:
+def main(plan: Plan, ops: Sequence[Op], spawn: messages.Spawn, fd: int, segment_fd: int) -> None:
     node = plan.stages[spawn.stage]
-    faulthandler.register(STACK_SIGNAL, stack_fd, all_threads=False)
     channel = Channel(socket.socket(fileno=fd), messages.ALL)
     os.register_at_fork(after_in_child=channel.socket.close)  # user code may start processes
     worker = _Worker(Host(plan, ops, segment.open_seat(segment_fd, spawn.seat)), node, channel, segment_fd)

@@ -5,7 +5,9 @@ from __future__ import annotations
 import ctypes
 import mmap
 import os
+import threading
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,6 +17,7 @@ from mdpipe._transport.block import Extent
 from mdpipe._transport.segment import libc
 
 _MAX_MAPPINGS = 1024
+_MAP_FIXED = 0x10  # on Linux and macOS; the mmap module lacks it
 _MAP_FAILED = ctypes.c_void_p(-1).value
 
 # The mmap module would keep a duplicate descriptor for every slot.
@@ -38,6 +41,14 @@ class _Pages:
         self.__array_interface__ = {
             "version": 3, "typestr": "|u1", "shape": (self._size,), "data": (self._address, False),
         }  # fmt: skip
+
+    def snapshot(self) -> bytes:
+        return np.asarray(self).tobytes()
+
+    def make_private(self, content: bytes) -> None:
+        flags = mmap.MAP_PRIVATE | mmap.MAP_ANON | _MAP_FIXED
+        if _mmap(self._address, self._size, mmap.PROT_READ | mmap.PROT_WRITE, flags, -1, 0) != _MAP_FAILED:
+            ctypes.memmove(self._address, content, self._size)
 
     def __del__(self) -> None:
         if self._unmap is not None:
@@ -78,20 +89,36 @@ class Mappings:
 class Lease:
     """`ended` may be called on any thread and inside any call, so it must only queue the release."""
 
-    __slots__ = ("_ended", "_number")
+    __slots__ = ("__del__",)
 
     def __init__(self, number: int, ended: Callable[[int], None]) -> None:
-        self._number = number
-        self._ended = ended
-
-    def __del__(self) -> None:
-        self._ended(self._number)
+        self.__del__ = partial(ended, number)  # no Python code, in which a Ctrl-C would be swallowed
 
 
 class _Leased:
-    __slots__ = ("__array_interface__", "_lease", "_pages")
+    __slots__ = ("__array_interface__", "__del__", "_lease", "_pages")
 
     def __init__(self, pages: _Pages, lease: Lease) -> None:
-        self._pages = pages
+        self._pages = _lent[id(self)] = pages
+        self.__del__ = partial(_lent.pop, id(self))
         self._lease = lease
         self.__array_interface__ = pages.__array_interface__
+
+
+# A fork of the trainer holds no lease, so the slots of its batches would be reused under it. It gets copies.
+_lent: dict[int, _Pages] = {}
+_for_child = threading.local()
+
+
+def _copy_lent() -> None:
+    _for_child.copies = [(pages, pages.snapshot()) for pages in set(_lent.copy().values())]
+
+
+def _use_copies() -> None:
+    for pages, content in vars(_for_child).pop("copies", ()):
+        pages.make_private(content)
+
+
+os.register_at_fork(
+    before=_copy_lent, after_in_parent=lambda: vars(_for_child).clear(), after_in_child=_use_copies
+)

@@ -25,6 +25,10 @@ _classes: weakref.WeakValueDictionary[int, type] = weakref.WeakValueDictionary()
 _tokens: weakref.WeakKeyDictionary[type, int] = weakref.WeakKeyDictionary()
 
 
+class CannotLoad(pickle.UnpicklingError):
+    """Its cause is what the object's own code raised."""
+
+
 def aligned(size: int) -> int:
     return -(-size // ALIGNMENT) * ALIGNMENT
 
@@ -93,4 +97,7 @@ def load(frame: NDArray[np.uint8] | bytes, copy: bool = True) -> Any:
     (count,) = struct.unpack_from("<Q", data.data)
     index = struct.unpack_from(f"<{2 * count}Q", data.data, 8)
     parts = [data[at : at + size] for at, size in zip(index[::2], index[1::2])]
-    return pickle.loads(parts[0].data, buffers=[part.copy() if copy else part for part in parts[1:]])
+    try:
+        return pickle.loads(parts[0].data, buffers=[part.copy() if copy else part for part in parts[1:]])
+    except (Exception, SystemExit) as error:  # a StopIteration would pass for the end of the rows
+        raise CannotLoad(f"an object cannot be unpickled: {type(error).__name__}: {error}") from error
