@@ -212,7 +212,7 @@ class Pipeline:
             task.stream.finish(task, Outcome([], 0, failure=failure), worker.number)
 
     def on_joined(self, joined: messages.Joined) -> None:
-        self.joined = joined
+        self.tuning.join(*joined)
 
     def on_template_lost(self, failure: Failure | None, loaded: bool | None) -> None:
         self._work.running, self._work.waiting = 0, []

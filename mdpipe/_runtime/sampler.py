@@ -11,6 +11,8 @@ import psutil
 
 from mdpipe._metrics.window import OpWindow, Window
 from mdpipe._plan.graph import POOLED, Node
+from mdpipe._plan.placement import fused_into
+from mdpipe._runtime.messages import ACTORS_PER_CORE
 from mdpipe._runtime.pool import Counters, Pool
 from mdpipe._transport import segment
 
@@ -39,6 +41,13 @@ def _private_bytes(pid: int) -> int:
         return 0
 
 
+def _cpu_s(process: psutil.Process | None) -> float:
+    try:
+        return 0.0 if process is None else sum(process.cpu_times()[:2])
+    except psutil.Error:
+        return 0.0
+
+
 class Sampler:
     def __init__(self, root: Node, pools: list[Pool], segment_fd: int, trainer_pid: int) -> None:
         self.device = 0  # steps that wait for the trainer: a slot may hold several
@@ -49,6 +58,8 @@ class Sampler:
         ]
         self._segment_fd = segment_fd
         self._trainer = psutil.Process(trainer_pid)
+        self._gateway: psutil.Process | None = None
+        self._most_actors: int | None = None  # in each remote pool: more could not be placed
         self._records = [_PoolRecord() for _ in pools]
         self._born = self._opened = self._advanced = time.monotonic()
         self._device_s = self._empty_s = 0.0
@@ -63,17 +74,22 @@ class Sampler:
         if not self.device:
             self._empty_s += elapsed
 
+    def join(self, remote_cores: float, gateway_pid: int) -> None:
+        pools = sum(pool.node.remote for pool in self._pools)
+        self._most_actors = max(1, int(remote_cores * ACTORS_PER_CORE / pools))
+        if self._gateway is None:
+            with contextlib.suppress(psutil.Error):
+                self._gateway = psutil.Process(gateway_pid)
+                *others, own_s = self._totals
+                self._totals = *others, own_s + _cpu_s(self._gateway)  # type: ignore[assignment]
+
     def trainer(self, now: float) -> tuple[int, float, bool]:
         """Its steps, its seconds of waiting, and whether it waits now."""
         waited_ns, since_ns, steps = segment.read_seat(self._segment_fd, segment.TRAINER_SEAT)
         return steps, waited_ns / 1e9 + (max(0.0, now - since_ns / 1e9) if since_ns else 0.0), bool(since_ns)
 
     def _read_totals(self, now: float) -> tuple[int, float, float, float]:
-        try:
-            cpu_s = sum(self._trainer.cpu_times()[:2])
-        except psutil.Error:
-            cpu_s = 0.0
-        return *self.trainer(now)[:2], cpu_s, time.process_time()
+        return *self.trainer(now)[:2], _cpu_s(self._trainer), time.process_time() + _cpu_s(self._gateway)
 
     def close_window(self, now: float, epoch: int, epoch_end: bool) -> Window:
         self.advance(now)
@@ -113,7 +129,9 @@ class Sampler:
             workers=pool.size,
             depth=stage.depth,
             min_workers=node.min_workers,
-            max_workers=node.max_workers,
+            max_workers=node.max_workers or (self._most_actors if node.remote else None),
+            remote=node.remote,
+            includes=tuple(each.name for each in fused_into(node)) if node.remote else (),
             sequential=node.sequential,
             rows_per_step=node.rows_per_step,
             rows_taken=rows_taken,

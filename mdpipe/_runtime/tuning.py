@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from logging import WARNING
 from typing import Any
 
 from mdpipe._metrics.stats import OpStats
 from mdpipe._metrics.window import Budget, Window
 from mdpipe._plan.graph import Settings
+from mdpipe._plan.placement import fused_into
 from mdpipe._runtime import limits, messages
 from mdpipe._runtime.dispatch import Dispatcher
 from mdpipe._runtime.pool import Pool
@@ -72,6 +74,11 @@ class Tuning:
             )
             self._send(messages.Log(WARNING, text))
 
+    def join(self, remote_cores: float, gateway_pid: int) -> None:
+        """The pipeline has reached its cluster, or the cluster has changed in size."""
+        self.total = replace(self.total, remote_cores=remote_cores)
+        self._sampler.join(remote_cores, gateway_pid)
+
     def share_out(self, now: float) -> None:
         if len(self.peers) == 1:
             self._set_budget(self.total)
@@ -79,7 +86,7 @@ class Tuning:
         idle = [now - peer._stepped > _IDLE_AFTER_S for peer in self.peers]
         demands = [peer.tuner.demand(out) for peer, out in zip(self.peers, idle)]
         for peer, budget, out in zip(self.peers, share(self.total, demands), idle):
-            peer._set_budget(budget)
+            peer._set_budget(replace(budget, remote_cores=peer.total.remote_cores))
             if out:
                 peer._apply(*peer.tuner.fit(budget))
 
@@ -115,4 +122,7 @@ class Tuning:
             shared_bytes=pool.ring.nbytes,
             rows=pool.counters.rows,
             restarts=pool.restarts,
+            remote=pool.node.remote,
+            actors=tuple(worker.actor for worker in pool.workers if worker.actor is not None),
+            includes=tuple(node.name for node in fused_into(pool.node)),
         )
