@@ -24,7 +24,8 @@ def requirements(name: str) -> tuple[str, ...]:
         return _PEERS[name]
     setup = configparser.ConfigParser()
     setup.read(REPOSITORY / "setup.cfg")
-    return (*setup["options"]["install_requires"].strip().splitlines(), "matplotlib", "tokenizers>=1")
+    extras = ("ray[data]",) if name == "ray" else ("matplotlib", "tokenizers>=1")
+    return (*setup["options"]["install_requires"].strip().splitlines(), *extras)
 
 
 def ensure(root: Path, name: str) -> str:

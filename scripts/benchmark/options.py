@@ -11,8 +11,12 @@ from .catalogue import LOADERS, WORKLOADS
 from .environments import REPOSITORY
 
 
-def parse(arguments: list[str]) -> argparse.Namespace:
+def default_envs() -> Path:
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    return Path(os.environ.get("MDPIPE_BENCH_ENVS") or cache / "mdpipe" / "bench")
+
+
+def parse(arguments: list[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="bench.py", description="Measure mdpipe beside other loaders.")
     add = parser.add_argument
     add("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS), help="default: all")
@@ -33,7 +37,7 @@ def parse(arguments: list[str]) -> argparse.Namespace:
         "--envs",
         type=Path,
         metavar="DIR",
-        default=os.environ.get("MDPIPE_BENCH_ENVS") or cache / "mdpipe" / "bench",
+        default=default_envs(),
         help="holds environments, data, sweeps and logs (default: $MDPIPE_BENCH_ENVS, or the user's cache)",
     )
     add(

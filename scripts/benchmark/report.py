@@ -56,7 +56,7 @@ def all_series(results: dict[str, Any]) -> Iterator[Series]:
             yield Series(f"{name}, every byte read", {}, turns, {})
 
 
-def _table(head: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+def table(head: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
     lines = [head, ["---"] * len(head), *rows]
     return "\n".join(f"| {' | '.join(cells)} |" for cells in lines) + "\n" if rows else ""
 
@@ -132,7 +132,7 @@ def _details(series: Series) -> str:
                 ", ".join(f"{wait * 1e6:.0f}" for wait in waits if wait is not None),
             ]
         rows.append(row)
-    return f"### {series.title}\n\n{_table(head, rows)}"
+    return f"### {series.title}\n\n{table(head, rows)}"
 
 
 def _conditions(results: dict[str, Any]) -> str:
@@ -160,12 +160,20 @@ def tables(results: dict[str, Any]) -> str:
     speed = [row for series in ours for row in _speed_targets(series)]
     costs = [row for series in ours if series.records for row in _cost_targets(series)]
     parts = [
-        _table(["Workload", "Against", "Rows a second, mdpipe over it", "Target", "Noise", "Result"], speed),
-        _table(["Workload", "Figure", "Against", "mdpipe over it", "Target", "Result"], costs),
+        table(["Workload", "Against", "Rows a second, mdpipe over it", "Target", "Noise", "Result"], speed),
+        table(["Workload", "Figure", "Against", "mdpipe over it", "Target", "Result"], costs),
         _conditions(results),
         *map(_details, every),
     ]
     return "\n".join(filter(None, parts))
+
+
+def around_results(page: Path) -> tuple[str, str]:
+    before, _, rest = (page.read_text("utf-8") if page.exists() else f"{BEGIN}{END}\n").partition(BEGIN)
+    _, found, after = rest.partition(END)
+    if not found:
+        raise SystemExit(f"{page} must hold {BEGIN} and then {END}")
+    return before, after
 
 
 def rewrite_page(folder: Path, results: dict[str, Any]) -> None:
@@ -175,10 +183,7 @@ def rewrite_page(folder: Path, results: dict[str, Any]) -> None:
     if not every:
         raise SystemExit(f"{folder / 'benchmarks.json'} holds no result to draw")
     page = folder / "benchmarks.md"
-    before, _, rest = (page.read_text("utf-8") if page.exists() else f"{BEGIN}{END}\n").partition(BEGIN)
-    _, found, after = rest.partition(END)
-    if not found:
-        raise SystemExit(f"{page} must hold {BEGIN} and then {END}")
+    before, after = around_results(page)
     panels = {each.title: {loader: each.rates(loader) for loader in each.turns} for each in every}
     write_atomically(folder / "benchmarks.svg", chart.draw(panels))
     picture = "![Rows a second of each loader on each workload](benchmarks.svg)"

@@ -26,7 +26,7 @@ _CORES = len(os.sched_getaffinity(0))
 _PACKAGES = ("mindspore", "torch", "datasets", "spdl", "grain", "tensorflow_cpu", "tokenizers", "numpy")
 
 
-def _data_folder(chosen: argparse.Namespace, name: str, given: Path | None = None) -> str:
+def data_folder(chosen: argparse.Namespace, name: str, given: Path | None = None) -> str:
     if given is not None and name != "text":
         return str(given.resolve())
     source = [str(given.resolve())] if given else []
@@ -46,7 +46,7 @@ def _versions(environment: Path) -> dict[str, str]:
     return {name: version for name, version, *_ in sorted(found) if name in _PACKAGES}
 
 
-def _machine() -> str:
+def machine() -> str:
     lines = Path("/proc/cpuinfo").read_text().splitlines()
     model = next((line.partition(":")[2].strip() for line in lines if line.startswith("model name")), "")
     return f"{_CORES} cores of {model or os.uname().machine}, Linux, Python {sys.version.split()[0]}"
@@ -60,8 +60,8 @@ class Race:
         self.pipeline = self.workload.pipeline
         kind = self.pipeline.rstrip("0123456789")
         self.given = vars(chosen).get(kind)
-        self.folder = _data_folder(chosen, kind, self.given) if kind in ("cifar", "jpeg", "text") else ""
-        self.probe = _data_folder(chosen, f"{kind}-probe") if kind in ("cifar", "jpeg") else None
+        self.folder = data_folder(chosen, kind, self.given) if kind in ("cifar", "jpeg", "text") else ""
+        self.probe = data_folder(chosen, f"{kind}-probe") if kind in ("cifar", "jpeg") else None
         self.loaders = [loader for loader in self.workload.loaders if loader in chosen.loaders]
         self.records: dict[str, dict[str, Any]] = {loader: {} for loader in self.loaders}
         self.live: dict[str, Contestant] = {}
@@ -87,7 +87,7 @@ class Race:
         for loader in self.loaders:
             candidates = settings(loader, self.name, _CORES)
             versions = _versions(self.chosen.envs / LOADERS[loader].environment)
-            key = json.dumps([self.name, loader, self.folder, _machine(), versions, candidates])
+            key = json.dumps([self.name, loader, self.folder, machine(), versions, candidates])
             best = store.load(path).get(key) if self.chosen.sweep != "again" else None
             with self._guard(loader) as record:
                 if best is None and len(candidates) > 1 and self.chosen.sweep != "never":
@@ -169,7 +169,7 @@ class Race:
     def result(self) -> dict[str, Any]:
         return {
             "date": time.strftime("%Y-%m-%d"),
-            "machine": _machine(),
+            "machine": machine(),
             "data": "given" if self.given else "generated",
             "rounds": self.chosen.rounds,
             "seconds": self.chosen.seconds,
