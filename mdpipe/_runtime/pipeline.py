@@ -183,6 +183,7 @@ class Pipeline:
             return
         if type(message) is messages.Lost:  # an empty outcome follows
             if worker.task is not None and not worker.task.stream.abandoned:
+                self.warn(f"The input of {worker.pool.node.name} was lost with a Ray node, and is made again")
                 self._flow.close()
                 self._tell(message)
             return

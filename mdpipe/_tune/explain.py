@@ -17,14 +17,17 @@ _HEADINGS = ("op", "workers", "depth", "ms/row", "cpu ms/row", "busy", "nature")
 
 
 def explain(costs: Costs, budget: Budget, bounds: Mapping[Key, Bound], tuning: bool) -> str:
-    doubled = sizing.plan(costs, replace(budget, cores=2 * budget.cores), bounds).limit.rate
+    twice = replace(budget, cores=2 * budget.cores, remote_cores=2 * budget.remote_cores)
+    doubled = sizing.plan(costs, twice, bounds).limit.rate
+    on_ray = f", and {twice.remote_cores:.3g} on Ray" if budget.remote_cores else ""
     return "\n".join(
         [
             *_table(costs),
+            *_remote_lines(costs, budget),
             f"The trainer took {costs.rate:,.1f} steps a second and waited {costs.waited:.0%} of its time. "
             f"The job used {costs.cores_used:.1f} of {budget.cores:.3g} cores.",
             verdict(costs, budget, bounds, tuning),
-            f"With twice the cores ({2 * budget.cores:.3g}), tuned: about {doubled:,.1f} steps a second.",
+            f"With twice the cores ({twice.cores:.3g}{on_ray}), tuned: about {doubled:,.1f} steps a second.",
         ]
     )
 
@@ -76,6 +79,15 @@ def _obstacle(costs: Costs, budget: Budget, plan: Plan) -> str:
         "no gain": f"more workers did not speed up {name}. "
         "Look for what they share: a disk, a lock or a rate-limited service.",
     }[cause]
+
+
+def _remote_lines(costs: Costs, budget: Budget) -> list[str]:
+    ops = [cost.op for cost in costs.ops if cost.op.remote]
+    lines = [
+        f"{op.name} runs on Ray{', and includes ' * bool(op.includes)}{', '.join(op.includes)}." for op in ops
+    ]
+    used = gauges.ratio(sum(op.cpu_s for op in ops), costs.window.duration_s)
+    return [*lines, f"The actors used {used:.1f} of {budget.remote_cores:.3g} cores there."] if ops else []
 
 
 def _table(costs: Costs) -> list[str]:

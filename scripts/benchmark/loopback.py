@@ -58,6 +58,7 @@ def cluster(cpus: Sequence[int], store_bytes: int = 200 << 20) -> Iterator[Any]:
     if not is_isolated():
         raise RuntimeError("Ray is started only by a command from isolated()")
     os.environ.update(_VARIABLES)
+    import ray
     from ray.cluster_utils import Cluster
 
     with tempfile.TemporaryDirectory(prefix="ray", dir="/tmp", ignore_cleanup_errors=True) as folder:
@@ -74,4 +75,5 @@ def cluster(cpus: Sequence[int], store_bytes: int = 200 << 20) -> Iterator[Any]:
             yield nodes
         finally:
             os.environ.pop("RAY_ADDRESS", None)
+            ray.shutdown()
             nodes.shutdown()

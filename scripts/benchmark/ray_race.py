@@ -62,7 +62,9 @@ def _race(ray: Any, chosen: argparse.Namespace, job: Job, foreign: list[float]) 
     for number in range(chosen.rounds):
         for which in (number % 2, 1 - number % 2):
             turns[which].append(turn := _turn(ray, consumers[which], job, chosen.seconds))
-            print(job.pipeline, ("mdpipe", "Ray Data")[which], f"{turn['rows'] / turn['seconds']:,.0f} rows/s")
+            print(
+                job.pipeline, ("mdpipe", "Ray Data")[which], f"{turn['rows'] / turn['seconds']:,.0f} rows/s"
+            )
             foreign.append(turn["foreign"])
     ours, theirs = map(report.rates, turns)
     ratio = statistics.paired_ratio(ours, theirs)
@@ -111,18 +113,16 @@ def main(chosen: argparse.Namespace) -> None:
         ray.init(cluster.address, logging_level=logging.ERROR)
         logging.getLogger("ray.data").setLevel(logging.ERROR)
         logging.getLogger("mdpipe").addHandler(logging.NullHandler())
-        try:
-            races = [_race(ray, chosen, Job(name, folder, "auto"), foreign) for name, folder in folders.items()]
-            tuning = _remote()
-        finally:
-            ray.shutdown()
+        races = [_race(ray, chosen, Job(name, folder, "auto"), foreign) for name, folder in folders.items()]
+        tuning = _remote()
     head = ["Workload", "mdpipe, rows/s", "Ray Data, rows/s", "Ratio (range)", f"Target of {TARGET}×"]
     disturbed = ", so these figures are disturbed" * (median(foreign) > statistics.DISTURBED_SHARE)
     parts = [
         report.table([*head, "CPU ms a row, mdpipe / Ray Data", "mdpipe's KB between nodes, a row"], races),
         f"On `remote`, with batches of {BATCH_SIZE} and a local budget of one core:\n",
         report.table(["When", "Trainer's step", "Took", "Actors", "Trainer waits"], tuning),
-        f"Ray {ray.__version__} on {runner.machine()}; medians of {chosen.rounds} turns of {chosen.seconds:g} s. "
+        f"Ray {ray.__version__} on {runner.machine()}; "
+        f"medians of {chosen.rounds} turns of {chosen.seconds:g} s. "
         f"Other programs took {median(foreign):.0%} of the machine in the median turn{disturbed}.\n",
     ]
     print(text := "\n".join(parts))

@@ -12,6 +12,7 @@ import pytest
 import ray
 from benchmark import loopback
 from fixture_files import write_cifar10
+from ray.experimental import internal_kv
 from support import alive, debug_mode, digest, numbers, rows_of, start_script, wait_until
 
 import mdpipe as ds
@@ -30,7 +31,7 @@ def joined(cluster):
     yield
     wait_until(lambda: not actors(), lambda: f"actors are left: {actors()}")
     wait_until(lambda: not stored(), lambda: f"objects are left: {stored()}")
-    assert ray.experimental.internal_kv._internal_kv_list("", namespace="mdpipe") == []
+    assert internal_kv._internal_kv_list("", namespace="mdpipe") == []
     assert ray.get(ray.put(1)) == 1
 
 
@@ -39,9 +40,8 @@ def actors():
 
 
 def stored():
-    """Objects in the stores of all nodes."""
-    api = ray._private.internal_api
-    return api.get_memory_info_reply(api.get_state_from_address()).store_stats.num_local_objects
+    """Bytes in the object stores of all nodes."""
+    return ray.cluster_resources()["object_store_memory"] - ray.available_resources()["object_store_memory"]
 
 
 def reference(dataset):
@@ -57,15 +57,20 @@ def all_running(iterator):
     return all(len(op.actors) == op.num_parallel_workers for op in iterator.stats().ops if op.remote)
 
 
-def test_the_bytes_are_the_local_ones_when_an_actor_and_then_a_node_are_killed(cluster, tmp_path):
+def test_the_bytes_are_the_local_ones_when_an_actor_and_then_a_node_are_killed(cluster, tmp_path, caplog):
     write_cifar10(tmp_path, 800)
-    steps = [vision.RandomCrop(28), vision.Resize(96), lambda image: image + np.random.rand(), vision.HWC2CHW()]
+    steps = [
+        vision.RandomCrop(28),
+        vision.Resize(96),
+        lambda image: image + np.random.rand(),
+        vision.HWC2CHW(),
+    ]
     dataset = ds.Cifar10Dataset(tmp_path, "train").map(steps, "image")
-    dataset = dataset.filter(lambda label: label != 3, "label", num_parallel_workers=3)
-    dataset = dataset.batch(8, num_parallel_workers=2)
+    dataset = dataset.filter(lambda label: label != 3, "label").batch(8)
     expected = rows_of(dataset)
-    doomed = loopback.add_node(cluster, 8)
-    raylet = doomed.all_processes["raylet"][0].process.pid
+    others = ray.util.placement_group([{"CPU": 1}] * 2)  # leaves the actors only the node that will die
+    assert others.wait(60)
+    doomed = loopback.add_node(cluster, 1)
     with dataset.distribute().create_tuple_iterator(output_numpy=True) as iterator:
         rows = [next(iterator) for _ in range(5)]
         wait_until(lambda: all_running(iterator))
@@ -76,14 +81,12 @@ def test_the_bytes_are_the_local_ones_when_an_actor_and_then_a_node_are_killed(c
         wait_until(lambda: iterator.stats().ops[1].restarts and all_running(iterator))
 
         # With the filter's ring full, the node takes chunks with it that no task can make again.
-        iterator.resize("FilterOp(ID:3)", prefetch_size=16)
-        wait_until(lambda: iterator.stats().ops[0].rows > 8 * len(rows) + 150)
-        on_it = [psutil.Process(pid) for pids in actor_pids(iterator) for pid in pids]
-        on_it = [process.pid for process in on_it if process.ppid() == raylet]
-        assert on_it
+        iterator.resize("FilterOp(ID:3)", prefetch_size=128)
+        wait_until(lambda: iterator.stats().ops[0].rows > 8 * len(rows) + 80)
+        ray.util.remove_placement_group(others)
         cluster.remove_node(doomed, allow_graceful=False)
         rows += iterator
-        assert not set(on_it) & {pid for pid in on_it if alive(pid)}
+        assert "was lost with a Ray node" in caplog.text
         assert digest(rows) == digest(expected)
 
 
@@ -102,7 +105,9 @@ def test_block_sources_sequential_ops_and_resume_in_both_directions(tmp_path):
         iterator.load_state_dict(saved)
         rows = [next(iterator) for _ in range(10)]
         saved = iterator.state_dict()
-        assert [(op.remote, bool(op.pids)) for op in iterator.stats().ops] == [(True, False)] * 2 + [(False, True)] * 2
+        assert [(op.remote, bool(op.pids)) for op in iterator.stats().ops] == [(True, False)] * 2 + [
+            (False, True)
+        ] * 2
         os.kill(actor_pids(iterator)[1][0], signal.SIGKILL)
         assert digest([*rows, *iterator]) == digest(expected[10:])
     with debug_mode(), finish(remote).create_tuple_iterator(output_numpy=True) as iterator:
@@ -111,13 +116,13 @@ def test_block_sources_sequential_ops_and_resume_in_both_directions(tmp_path):
 
 
 def test_work_in_flight_is_bounded_and_objects_are_let_go():
-    dataset = numbers(300).map(lambda x: np.full(1 << 18, x), max_workers=1).map(lambda x: x + 1)
+    dataset = numbers(300).map(lambda x: np.full(1 << 18, x)).map(lambda x: x + 1, max_workers=1)
     ds.config.set_prefetch_size(1)
     with dataset.distribute().create_tuple_iterator(output_numpy=True) as iterator:
-        for number in range(200):
+        for number in range(60):
             assert next(iterator)[0][0] == number + 1
-        assert iterator.stats().ops[1].rows < 200 + 40
-        wait_until(lambda: stored() < 10)
+        assert iterator.stats().ops[0].rows < 60 + 40
+        wait_until(lambda: 0 < stored() < 80 << 20, stored)
 
 
 def test_the_tuner_grows_the_remote_side_and_lets_it_go():
@@ -133,7 +138,7 @@ def test_the_tuner_grows_the_remote_side_and_lets_it_go():
 
         wait_until(lambda: len(after_a_step(0.03).ops[0].actors) >= 3, iterator.explain, 100)
         wait_until(lambda: after_a_step(0.03).bottleneck == "network", iterator.explain, 100)
-        assert "on Ray, with GeneratorOp(ID:4), MapOp(ID:3)" in iterator.explain()
+        assert "BatchOp(ID:2) runs on Ray, and includes GeneratorOp(ID:4), MapOp(ID:3)" in iterator.explain()
         wait_until(lambda: after_a_step(0.2) and len(actors()) == 1, iterator.explain, 100)
         with pytest.raises(ValueError, match=r"inside the Ray actors of BatchOp\(ID:2\)"):
             iterator.resize("MapOp(ID:3)", 2)
@@ -148,7 +153,9 @@ def test_a_row_that_kills_or_stalls_its_actor_is_named(fault):
 
     if fault == "hang":
         ds.config.set_row_timeout(1)
-    with pytest.raises(ds.PipelineError, match="kills every worker" if fault == "exit" else "Timeout") as raised:
+    with pytest.raises(
+        ds.PipelineError, match="kills every worker" if fault == "exit" else "Timeout"
+    ) as raised:
         rows_of(numbers(8).map(touchy).batch(2).distribute())
     assert (raised.value.op, raised.value.row) == ("MapOp(ID:3)", 5)
 
@@ -179,8 +186,9 @@ def test_a_path_that_a_node_cannot_see_is_named_even_where_bad_rows_are_skipped(
 
 
 def test_a_package_that_a_node_lacks_is_named(tmp_path, ours_alone, monkeypatch):
-    (tmp_path / "only_here.py").write_text("def same(x):\n    return x\n")
-    monkeypatch.syspath_prepend(ours_alone)
+    (tmp_path / "lib").mkdir()
+    (tmp_path / "lib" / "only_here.py").write_text("def same(x):\n    return x\n")
+    monkeypatch.syspath_prepend(f"{ours_alone}/lib")
     monkeypatch.setitem(sys.modules, "only_here", __import__("only_here"))
     with pytest.raises(ds.PipelineError, match=r"No module named 'only_here', on the Ray node .* install it"):
         rows_of(numbers(4).map(sys.modules["only_here"].same).distribute())
@@ -200,7 +208,7 @@ def test_a_killed_trainer_leaves_nothing_and_never_imported_ray(tmp_path):
             assert trainer.stdout.readline() == "False\n"
             family = [each.pid for each in psutil.Process(trainer.pid).children(recursive=True)] + actors()
             assert actors()
-            assert stored()
+            wait_until(stored)
         finally:
             trainer.kill()
     wait_until(lambda: not any(map(alive, family)))

@@ -19,7 +19,11 @@ REPRESENTATIVE = {
 
 def pytest_collection_modifyitems(items):
     everything = os.environ.get("MDPIPE_RAY_SUITE") == "all"
-    shared = [item for item in items if getattr(item, "callspec", None) and item.callspec.params.get("backend") == "local"]
+    shared = [
+        item
+        for item in items
+        if getattr(item, "callspec", None) and item.callspec.params.get("backend") == "local"
+    ]
     shared = [item for item in shared if everything or item.originalname in REPRESENTATIVE]
     assert not shared or everything or {item.originalname for item in shared} == REPRESENTATIVE
     items[:] = shared + [item for item in items if item.path.name == "ray_cases.py"]

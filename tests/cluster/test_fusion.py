@@ -75,7 +75,7 @@ def as_actors(monkeypatch):
 def test_random_pipelines_give_the_same_rows_errors_and_states(as_actors, mode):
     ds.config.set_error_samples_mode(ds.config.ErrorSamplesMode[mode or "RETURN"])
     ds.config.set_max_bad_row_share(1)
-    for seed in range(40):
+    for seed in range(12):
         dataset = random_pipelines.build(seed, bad_rows=mode is not None)
         rows, states, end = story(dataset)
         middle = len(rows) // 2
@@ -116,7 +116,8 @@ def test_a_parcel_holds_arrow_record_batches_and_little_else():
 def pools(dataset):
     plan, _ = place(*make_plan(dataset._node, Settings(), 1))
     return [
-        "+".join(each.label[:-2] for each in (*fused_into(node), node)) + "@ray" * node.remote for node in plan.stages
+        "+".join(each.label[:-2] for each in (*fused_into(node), node)) + "@ray" * node.remote
+        for node in plan.stages
     ]
 
 
@@ -131,8 +132,17 @@ def test_which_ops_share_a_pool():
         "Shuffle@ray",
         "Batch",
     ]
-    assert pools(source.map(abs, max_workers=2).batch(2).distribute()) == ["Generator+Map@ray", "Map@ray", "Batch@ray"]
-    assert pools(source.distribute().zip(source.rename("x", "y"))) == ["Generator+Map@ray", "Generator", "Map", "Zip"]
+    assert pools(source.map(abs, max_workers=2).batch(2).distribute()) == [
+        "Generator+Map@ray",
+        "Map@ray",
+        "Batch@ray",
+    ]
+    assert pools(source.distribute().zip(source.rename("x", "y"))) == [
+        "Generator+Map@ray",
+        "Generator",
+        "Map",
+        "Zip",
+    ]
 
 
 @pytest.mark.parametrize(

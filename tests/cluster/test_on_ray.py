@@ -21,10 +21,24 @@ def test_the_ray_back_end(monkeypatch):
     monkeypatch.syspath_prepend(ROOT / "scripts")
     from benchmark import loopback
 
-    arguments = ["-m", "pytest", "-q", "-p", "ray_plugin", "-o", "python_files=test_*.py ray_cases.py", "tests"]
+    arguments = [
+        "-m",
+        "pytest",
+        "-q",
+        "-p",
+        "ray_plugin",
+        "-o",
+        "python_files=test_*.py ray_cases.py",
+        "tests",
+    ]
     command = loopback.isolated(sys.executable, arguments)
     if command is None:
         pytest.skip("no network namespace can be made here")
-    paths = [str(HERE), str(ROOT / "scripts"), str(ROOT / "tests"), *filter(None, [os.environ.get("PYTHONPATH")])]
+    paths = [
+        str(HERE),
+        str(ROOT / "scripts"),
+        str(ROOT / "tests"),
+        *filter(None, [os.environ.get("PYTHONPATH")]),
+    ]
     variables = os.environ | {"PYTHONPATH": os.pathsep.join(paths)}
     assert subprocess.run(command, cwd=ROOT, env=variables, check=False).returncode == 0

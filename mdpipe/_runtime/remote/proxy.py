@@ -87,7 +87,7 @@ class Proxy:
         cause = "was stopped"
         deaths = () if self._ray is None else (self._ray.exceptions.RayError,)
         try:
-            started = self._cluster.refusal or self._shipment.refusal or self._start()
+            started = self._shipment.refusal or self._cluster.refusal or self._start()
             failure = Failure(self._node.name, started) if isinstance(started, str) else started.failure
             self._channel.send(messages.Ready(None if isinstance(started, str) else started.place))
             while True:
@@ -96,7 +96,7 @@ class Proxy:
         except Closed:
             pass
         except deaths as error:
-            cause = f"was lost ({type(error).__name__}: {' '.join(str(error).split())[-300:]})"
+            cause = f"was lost ({type(error).__name__})"
         if self._actor is not None:
             self._ray.kill(self._actor)
         if self._watched:
