@@ -39,6 +39,9 @@ class NotedSeat(list[int]):
 
     def __setitem__(self, cell: Any, value: Any) -> None:
         super().__setitem__(cell, value)
-        if (self[0] and time.monotonic() >= self.note_from) if cell else (self._noted and not value):
+        if cell and self[0] and time.monotonic() >= self.note_from:
             _store()._internal_kv_put(self._name, _NOTE.pack(*self), namespace=_NAMESPACE)
-            self._noted = bool(self[0])
+            self._noted = True
+        elif self._noted and not self[0]:
+            erase(self._name)
+            self._noted = False
