@@ -45,6 +45,9 @@ with dataset.batch({BATCH} // size).create_tuple_iterator(num_epochs=1, output_n
             Path(f"ready-{{rank}}").touch()
             signal.pause()
 Path(f"weight-{{rank}}").write_text(str(model.module.weight.item()))
+del os.environ["RANK"]  # as under torch.multiprocessing.spawn
+ds.config.set_debug_mode(True)
+assert [row for (row,) in ds.NumpySlicesDataset(np.arange(size), shuffle=False).shard()] == [rank]
 dist.destroy_process_group()
 """
 
