@@ -228,6 +228,9 @@ def main():
             lines = ",\n".join(f"{dump(case)}:{dump(each)}" for case, each in expected.items())
             write_atomically(ANSWERS, '{"version":1,"answers":{\n' + lines + "\n}}\n")
         names, deliberate, unexpected = scope(ds, np, folder / "data"), 0, 0
+        if options.compositions:  # MindSpore crashes on a few, and refuses to concat an empty dataset
+            cases = [case for case in cases if "error" not in expected[case]]
+            print(f"MindSpore failed on {options.compositions - len(cases)} cases, which are left out")
         for case in cases:
             ours, theirs = answer(case, names), expected[case]
             parts = differences(ours, theirs)

@@ -39,8 +39,6 @@ def _launches(strict: bool) -> Iterator[Launch]:
         if names[0] not in os.environ or names[1] not in os.environ:
             continue
         slurm = names[0].startswith("SLURM")
-        if slurm and "SLURM_PTY_PORT" in os.environ:  # the shell of `srun --pty` runs alone
-            continue
         rank, size = _number(names[0]), _number(names[1])
         if rank is not None and size is not None and rank < size:
             local = _tasks_on_node(os.environ.get(names[2], "")) if slurm else _number(names[2])

@@ -54,7 +54,6 @@ MPI = "OMPI_COMM_WORLD_RANK=2 OMPI_COMM_WORLD_SIZE=8 OMPI_COMM_WORLD_LOCAL_SIZE=
         (f"{SLURM} RANK=9 WORLD_SIZE=28 LOCAL_WORLD_SIZE=4", (9, 28, 4)),
         (f"{SLURM} RANK=6 WORLD_SIZE=7", (6, 7, 2)),
         ("SLURM_PROCID=0 SLURM_NTASKS=8", None),  # a batch script, with no srun
-        (f"{SLURM} SLURM_PTY_PORT=1234", None),
         ("", None),
     ],
 )
