@@ -1,6 +1,6 @@
 """Show that the language-model stream's memory stays level, and its time grows linearly, with its rows.
 
-    python scripts/bench_stream.py [--rows 200000] [--rounds 3]
+    python scripts/bench_stream.py [--rows 100000] [--rounds 2]
 
 The job of docs/jobs.md runs over files of ROWS documents and of ten times as many, in turn, each time in a
 new process. It takes as many tokens as the files hold. The text is random letters.
@@ -88,8 +88,8 @@ def measure(folder, rows):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--rows", type=int, default=200_000)
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rows", type=int, default=100_000)
+    parser.add_argument("--rounds", type=int, default=2)
     parser.add_argument("--measure", type=Path, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.rows < 1000 or options.rounds < 1:
