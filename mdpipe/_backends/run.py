@@ -13,6 +13,7 @@ from typing import Any, NoReturn, TypeVar
 
 from mdpipe._backends.contract import Backend, Rows
 from mdpipe._backends.feeding import Feeder
+from mdpipe._metrics import recorders
 from mdpipe._metrics.stats import BadRow, Stats
 from mdpipe._plan.cursor import Cursor, Journal, Place
 from mdpipe._plan.cutting import Ask
@@ -53,6 +54,7 @@ class Run:
         self._bad: dict[tuple[str, int | None, str | None], BadRow] = {}
         self._lock = threading.RLock()
         self._pid = os.getpid()
+        recorders.reporters.add(self)
 
     def next(self) -> tuple[Any, ...] | None:
         """The next row, or None at the end of an epoch."""
@@ -262,6 +264,16 @@ class Run:
 
     def stats(self) -> Stats:
         return replace(self.guarded(self.backend.stats), bad_rows=tuple(self._bad.values()))
+
+    def flush_samples(self) -> None:
+        # A thread that is waiting for a row keeps the lock; the profile then lacks only its last window.
+        if not self.closed and os.getpid() == self._pid and self._lock.acquire(timeout=1):
+            try:
+                self.stats()  # any call brings the samples in
+            except PipelineError:
+                pass  # the next read raises it
+            finally:
+                self._lock.release()
 
     def close(self) -> None:
         if self.closed or os.getpid() != self._pid:

@@ -1,18 +1,34 @@
-"""Where running pipelines find the profilers that are on."""
+"""Where running pipelines find the profilers that are on, and profilers the pipelines that are running."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, Protocol
+from weakref import WeakSet
 
-from mdpipe._metrics.window import Window
+from mdpipe._metrics.window import Verdict, Window
+
+
+class Feed(Protocol):
+    """One pipeline's line to one recorder."""
+
+    def record(
+        self, closed_s: float, window: Window, actions: Sequence[Any], verdict: Verdict | None
+    ) -> None:
+        """`closed_s` is the window's end on the monotonic clock."""
+
+    def close(self) -> None: ...
 
 
 class Recorder(Protocol):
-    def attach(self, tuned: bool, flush: Callable[[], None]) -> None:
-        """A pipeline has begun to report. After leaving `active`, call `flush` for its last samples."""
+    def attach(self, captions: dict[str, str], policy: str | None) -> Feed:
+        """A pipeline begins to report. `captions` is by op name; `policy` is None when AutoTune is off."""
 
-    def record(self, pipeline: int, tuned: bool, window: Window, actions: Sequence[Any]) -> None: ...
+
+class Reporter(Protocol):
+    def flush_samples(self) -> None:
+        """`active` has changed: close the window, and hand it to the recorders that were on."""
 
 
 active: tuple[Recorder, ...] = ()
+reporters: WeakSet[Reporter] = WeakSet()

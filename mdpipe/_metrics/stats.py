@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass
+from typing import Any
+
+from mdpipe._metrics.text import Rows, html_table, markup, show_bytes, text_table
 
 
 @dataclass(frozen=True)
@@ -46,7 +50,7 @@ class BadRow:
 
 @dataclass(frozen=True)
 class Stats:
-    """What `iterator.stats()` returns."""
+    """What `iterator.stats()` returns. It prints as a table, and shows as one in a notebook."""
 
     ops: tuple[OpStats, ...]
     """Sources first."""
@@ -62,3 +66,54 @@ class Stats:
     """How long the trainer has waited for them."""
     bad_rows: tuple[BadRow, ...] = ()
     """Each once, in the order found; the first 10,000 are kept."""
+
+    def as_flat_dict(self, prefix: str = "mdpipe/") -> dict[str, float]:
+        """Every figure under one key, for TensorBoard or any logger.
+
+        Keys are such as "mdpipe/wait_s" and "mdpipe/MapOp_3/occupancy". "bad_rows" is a count, and
+        "data_bound" is 1 when the bottleneck is the data, else 0.
+        """
+        flat = _figures(self, prefix)
+        flat.pop(f"{prefix}supervisor_pid", None)
+        flat[f"{prefix}data_bound"] = int(self.bottleneck == "data")
+        flat[f"{prefix}bad_rows"] = len(self.bad_rows)
+        for op in self.ops:
+            name = re.sub(r"\(ID:(\d+)\)", r"_\1", op.name)  # some loggers refuse brackets in a key
+            flat |= _figures(op, f"{prefix}{name}/")
+        return flat
+
+    def _table(self) -> Rows:
+        return [
+            ("op", "workers", "depth", "ring fill", "cpu/worker", "memory", "rows", "restarts"),
+            *(
+                (
+                    *(op.name, str(op.num_parallel_workers), str(op.prefetch_size), f"{op.occupancy:.0%}"),
+                    *(
+                        f"{op.cpu_percent:.0f}%",
+                        show_bytes(op.shared_bytes),
+                        f"{op.rows:,}",
+                        str(op.restarts),
+                    ),
+                )
+                for op in self.ops
+            ),
+        ]
+
+    def _summary(self) -> str:
+        return (
+            f"bottleneck: {self.bottleneck or 'not known yet'}; steps: {self.steps:,}; "
+            f"waited: {self.wait_s:,.2f} s; bad rows: {len(self.bad_rows):,}"
+        )
+
+    def __str__(self) -> str:
+        return f"{text_table(self._table())}\n{self._summary()}"
+
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        printer.text(str(self))
+
+    def _repr_html_(self) -> str:
+        return f"{html_table(self._table())}<p>{markup(self._summary())}</p>"
+
+
+def _figures(record: object, prefix: str) -> dict[str, float]:
+    return {prefix + name: value for name, value in vars(record).items() if type(value) in (int, float)}

@@ -69,6 +69,17 @@ class Budget:
     strict_cores: bool = False  # the machine has more cores, so only pool sizes hold the pipeline to these
 
 
+@dataclass(frozen=True)
+class Verdict:
+    """What limits a pipeline, as `explain()` says it."""
+
+    text: str
+    op: str | None  # the op that holds the trainer up; None when the network is the bottleneck
+    window: Window  # the steady stretch that it was judged on
+    budget: Budget
+    advice: tuple[tuple[str, int, int], ...]  # each op's name, with the workers and depth that should do best
+
+
 _OP_TOTALS = (
     *("rows", "rows_taken", "chunks", "busy_s", "cpu_s", "output_bytes"),
     *("cold_chunks", "cold_rows", "cold_busy_s", "cold_cpu_s"),

@@ -122,6 +122,8 @@ class Plan:
     stages: tuple[Node, ...]
     settings: Settings
     epochs: int | None
+    captions: tuple[str, ...] = ()  # what each stage was given, for a profile
+    quiet: bool = False  # it only answers a question about the dataset, and no profile shows it
 
 
 def make_plan(root: Node, settings: Settings, epochs: int | None) -> tuple[Plan, list[Any]]:

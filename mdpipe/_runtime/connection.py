@@ -9,6 +9,7 @@ import time
 from collections import deque
 from collections.abc import Iterator
 from contextlib import ExitStack, suppress
+from itertools import zip_longest
 from typing import Any
 
 from mdpipe._metrics import recorders
@@ -38,6 +39,7 @@ class Connection:
         self._leases = 0
         self._taken = 0
         self._recording: tuple[recorders.Recorder, ...] = ()
+        self._feeds: dict[recorders.Recorder, recorders.Feed] = {}
         with ExitStack() as undo, ExitStack() as passed:
             passed.enter_context(launch.standard_streams_taken())
             self._link = launch.SupervisorLink.acquire()
@@ -89,26 +91,26 @@ class Connection:
             if type(message) is messages.Log:
                 log(*message)
             elif type(message) is messages.Sampled:
-                for recorder in self._recording:
-                    recorder.record(self.template.pid, self._plan.settings.autotune, *message)
+                for feed in self._feeds.values():
+                    feed.record(*message)
             else:
                 return message
 
-    def follow_recorders(self) -> None:
-        wanted = recorders.active
-        if bool(wanted) != bool(self._recording):
-            self.call("profile", bool(wanted))
-        for recorder in set(wanted) - set(self._recording):
-            recorder.attach(self._plan.settings.autotune, self._flush_samples)
-        self._recording = wanted
-
-    def _flush_samples(self) -> None:
-        if self._channel.socket.fileno() >= 0:
-            self.follow_recorders()
+    def _follow_recorders(self) -> None:
+        self._recording = wanted = recorders.active
+        plan, feeds = self._plan, self._feeds
+        if plan.quiet:
+            return
+        self.call("profile", bool(wanted))
+        for gone in feeds.keys() - wanted:
+            feeds.pop(gone).close()
+        captions = dict(zip_longest((node.name for node in plan.stages), plan.captions, fillvalue=""))
+        for new in set(wanted) - feeds.keys():
+            feeds[new] = new.attach(captions, plan.settings.policy if plan.settings.autotune else None)
 
     def receive(self) -> messages.Deliver | messages.Event:
         if recorders.active is not self._recording:
-            self.follow_recorders()
+            self._follow_recorders()
         seat = self._seat
         began = seat[1] = time.monotonic_ns()
         try:
@@ -121,6 +123,8 @@ class Connection:
             seat[0] += time.monotonic_ns() - began
 
     def call(self, method: str, *arguments: Any) -> Any:
+        if recorders.active is not self._recording:
+            self._follow_recorders()
         self._acknowledge()
         self._channel.send(messages.Call(method, arguments))
         while type(message := self._read()) is not messages.Reply:
@@ -182,6 +186,8 @@ class Connection:
     def close(self, at_once: bool) -> None:
         if os.getpid() != self._pid:
             return
+        while self._feeds:
+            self._feeds.popitem()[1].close()
         self._mappings.clear()
         self._inbox.clear()
         self._seat.release()  # a traceback may hold it, and it holds a descriptor

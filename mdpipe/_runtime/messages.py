@@ -85,8 +85,10 @@ class Log(NamedTuple):
 class Sampled(NamedTuple):
     """For the profiler."""
 
+    closed_s: float  # on the monotonic clock
     window: Any
-    actions: list[Any]
+    actions: list[Any]  # since the last one
+    verdict: Any  # now and then
 
 
 class Reply(NamedTuple):

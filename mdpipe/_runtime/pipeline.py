@@ -144,8 +144,8 @@ class Pipeline:
         self.resize(name, workers, depth)
 
     def _call_profile(self, on: bool) -> None:
-        if self.tuning.profiled and not on:
-            self.tuning.sample(self.now, self._epoch)
+        if self.tuning.profiled or self._deliveries > len(self._sent):
+            self.tuning.sample(self.now, self._epoch, last=True)  # no window lies across a profile's edge
         self.tuning.profiled = on
 
     def _call_explain(self) -> str:
@@ -157,7 +157,7 @@ class Pipeline:
         return Stats(ops, os.getpid(), self._ledger.nbytes, self.tuning.tuner.bottleneck, steps, wait_s)
 
     def _call_finish(self) -> tuple[Stats, str, Any]:
-        self.tuning.sample(self.now, self._epoch)
+        self.tuning.sample(self.now, self._epoch, last=True)
         result = self._call_stats(), self._call_explain(), self.tuning.finish()
         self._flow.close()
         self._crew.close(at_once=False)

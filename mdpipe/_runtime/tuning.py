@@ -20,6 +20,7 @@ from mdpipe._tune import Action, Line, Tuner, share
 from mdpipe._tune.actions import WORKERS
 
 _IDLE_AFTER_S = 1.0
+_JUDGE_EVERY_S = 5.0
 
 
 class Tuning:
@@ -44,6 +45,8 @@ class Tuning:
         self._window: Window | None = None
         self._stepped = time.monotonic()  # when the trainer last read from it
         self._said_held_back = False
+        self._unreported: list[Action] = []  # to the profiler; a peer's sample can act on this pipeline too
+        self._judged = 0.0
         self._apply([], self.tuner.start())
         self._set_budget(self.total)
 
@@ -53,7 +56,7 @@ class Tuning:
         monitored = self.profiled and not settings.autotune
         return (settings.monitor_interval_ms if monitored else settings.autotune_interval_ms) / 1000
 
-    def sample(self, now: float, epoch: int, epoch_end: bool = False) -> None:
+    def sample(self, now: float, epoch: int, epoch_end: bool = False, last: bool = False) -> None:
         began_s = time.process_time()
         window = self._sampler.close_window(now, epoch, epoch_end)
         if window.steps or window.trainer_wait_s:
@@ -65,7 +68,7 @@ class Tuning:
         self._sampler.tuning_cpu_s += time.process_time() - began_s
         self._apply(actions, lines)
         if self.profiled:
-            self._send(messages.Sampled(window, actions))
+            self._report(now, window, last)
         if self.dispatcher.held_back and not self._said_held_back:
             self._said_held_back = True
             text = (
@@ -78,6 +81,13 @@ class Tuning:
         """The pipeline has reached its cluster, or the cluster has changed in size."""
         self.total = replace(self.total, remote_cores=remote_cores)
         self._sampler.join(remote_cores, gateway_pid)
+
+    def _report(self, now: float, window: Window, last: bool) -> None:
+        verdict = None
+        if last or now >= self._judged + _JUDGE_EVERY_S:
+            self._judged, verdict = now, self.tuner.verdict()
+        actions, self._unreported = self._unreported, []
+        self._send(messages.Sampled(now, window, actions, verdict))
 
     def share_out(self, now: float) -> None:
         if len(self.peers) == 1:
@@ -98,6 +108,8 @@ class Tuning:
         self.dispatcher.set_budget(self.total.memory_bytes - others, ring_bytes)
 
     def _apply(self, actions: list[Action], lines: list[Line]) -> None:
+        if self.profiled:
+            self._unreported += actions
         for action in actions:
             self._resize(
                 action.op, *((action.new, None) if action.setting == WORKERS else (None, action.new))

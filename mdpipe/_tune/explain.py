@@ -5,14 +5,15 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import replace
 
-from mdpipe._metrics.window import Budget
+from mdpipe._metrics.window import Budget, Verdict
 from mdpipe._tune import gauges, sizing
-from mdpipe._tune.actions import WORKERS, Key
+from mdpipe._tune.actions import DEPTH, WORKERS, Key
 from mdpipe._tune.costs import Costs, OpCost
 from mdpipe._tune.evidence import settings_of
 from mdpipe._tune.sizing import Bound, Plan
 
 NO_EVIDENCE = "Nothing has been measured yet: take a few batches first."
+_KEEPS_UP = "The network is the bottleneck: the pipeline keeps up with the trainer."
 _HEADINGS = ("op", "workers", "depth", "ms/row", "cpu ms/row", "busy", "nature")
 
 
@@ -34,21 +35,35 @@ def explain(costs: Costs, budget: Budget, bounds: Mapping[Key, Bound], tuning: b
 
 def verdict(costs: Costs, budget: Budget, bounds: Mapping[Key, Bound], tuning: bool) -> str:
     """What limits the pipeline and, where tuning cannot help, what the user could change."""
-    if costs.waited < gauges.DATA_BOUND_WAIT:
-        return "The network is the bottleneck: the pipeline keeps up with the trainer."
-    if costs.stale:
-        return "Data was the bottleneck before the last resize, whose effect is not yet measured."
+    return _KEEPS_UP if _keeps_up(costs) else judge(costs, budget, bounds, tuning).text
+
+
+def judge(costs: Costs, budget: Budget, bounds: Mapping[Key, Bound], tuning: bool) -> Verdict:
     plan = sizing.plan(costs, budget, bounds)
+    names = [cost.op.name for cost in costs.ops]
+    advice = tuple((name, plan.settings[name, WORKERS], plan.settings[name, DEPTH]) for name in names)
+    if _keeps_up(costs):
+        return Verdict(_KEEPS_UP, None, costs.window, budget, advice)
     now = settings_of(costs.window)
-    slowest = max(costs.ops, key=lambda cost: cost.step_s * cost.activity / cost.op.workers)
-    key: Key = (slowest.op.name, WORKERS)
+    op = max(costs.ops, key=lambda cost: cost.step_s * cost.activity / cost.op.workers).op.name
+    if costs.stale:
+        text = "Data was the bottleneck before the last resize, whose effect is not yet measured."
+        return Verdict(text, op, costs.window, budget, advice)
+    key: Key = (op, WORKERS)
     if plan.settings[key] > now[key] and sizing.capacity(costs, now) < 0.9 * plan.limit.rate:
         remedy = "" if tuning else " Set num_parallel_workers, or call ds.config.set_enable_autotune(True)."
-        return (
-            f"Data is the bottleneck: {slowest.op.name} has too few workers. "
+        cause = (
+            f"{op} has too few workers. "
             f"With {plan.settings[key]}, expect about {plan.limit.rate:,.1f} steps a second.{remedy}"
         )
-    return f"Data is the bottleneck: {_obstacle(costs, budget, plan)}"
+    else:
+        cause = _obstacle(costs, budget, plan)
+        op = next((name for name in names if name in cause), op)
+    return Verdict(f"Data is the bottleneck: {cause}", op, costs.window, budget, advice)
+
+
+def _keeps_up(costs: Costs) -> bool:
+    return costs.waited < gauges.DATA_BOUND_WAIT
 
 
 def _obstacle(costs: Costs, budget: Budget, plan: Plan) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from mdpipe._metrics.text import show_bytes as show_bytes
 from mdpipe._metrics.window import OpWindow, Window
 
 UTILIZATION_THRESHOLD = 0.75
@@ -62,10 +63,3 @@ def held_bytes(window: Window) -> int:
 
 def local_workers(window: Window) -> int:
     return sum(op.workers for op in window.ops if not op.remote)
-
-
-def show_bytes(count: float) -> str:
-    for unit, size in (("GiB", 2**30), ("MiB", 2**20)):
-        if count >= size:
-            return f"{count / size:.1f} {unit}"
-    return f"{count / 2**10:.1f} KiB"

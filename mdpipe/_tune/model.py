@@ -64,14 +64,19 @@ def fit(state: State, budget: Budget) -> tuple[State, list[Action]]:
     return moved(state, actions), actions
 
 
-def latest_costs(state: State, budget: Budget) -> Costs | None:
-    """The best estimate so far, under the present settings."""
-    run, samples = state.evidence.run, state.evidence.steady()
-    if run is None:
-        return None
+def latest_window(state: State) -> Window | None:
+    """The best evidence so far, with the settings that it was measured under."""
+    samples = state.evidence.steady()
     if not _enough(samples) and state.costs:
         samples = [state.costs.window]
-    window = merge(samples) if samples else run
+    return merge(samples) if samples else state.evidence.run
+
+
+def latest_costs(state: State, budget: Budget) -> Costs | None:
+    """The best estimate so far, under the present settings."""
+    run, window = state.evidence.run, latest_window(state)
+    if run is None or window is None:
+        return None
     ops = tuple(
         replace(op, workers=now.workers, depth=now.depth, worker_bytes=now.worker_bytes)
         for op, now in zip(window.ops, run.ops)

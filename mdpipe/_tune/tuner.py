@@ -6,7 +6,7 @@ import math
 from dataclasses import replace
 from logging import INFO, WARNING
 
-from mdpipe._metrics.window import Budget, OpWindow, Window, merge
+from mdpipe._metrics.window import Budget, OpWindow, Verdict, Window, merge
 from mdpipe._tune import classic, explain, gauges, log, model, sizing
 from mdpipe._tune.actions import DEPTH, WORKERS, Action, Line
 from mdpipe._tune.costs import Costs
@@ -119,6 +119,13 @@ class Tuner:
         if costs is None:
             return explain.NO_EVIDENCE
         return explain.explain(costs, self._budget, self._model.lessons.bounds, self._enabled)
+
+    def verdict(self) -> Verdict | None:
+        costs, measured = self._costs(), model.latest_window(self._model)
+        if costs is None or measured is None:
+            return None
+        found = explain.judge(costs, self._budget, self._model.lessons.bounds, self._enabled)
+        return replace(found, window=measured)
 
     def _costs(self) -> Costs | None:
         costs = model.latest_costs(self._model, self._budget)

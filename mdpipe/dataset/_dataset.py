@@ -14,7 +14,7 @@ from mdpipe._ops.mapping import BatchedMapOp, FilterOp, FlatMapOp, MapOp, ZipOp
 from mdpipe._plan.checks import check_bool, check_callable, check_int, check_names, check_number
 from mdpipe._plan.graph import Kind, Node
 from mdpipe._plan.placement import distributed
-from mdpipe.dataset import _cluster, _nodes, _ranks, _splitting
+from mdpipe.dataset import _cluster, _display, _nodes, _ranks, _splitting
 from mdpipe.dataset._reading import Readable, open_rows
 
 Names = str | Sequence[str]
@@ -31,6 +31,12 @@ class Dataset(Readable):
     def __init__(self, node: Node, source: Dataset | None = None) -> None:
         self._node = node
         self._source = source
+
+    def __repr__(self) -> str:
+        return _display.as_text(self._node)
+
+    def _repr_html_(self) -> str:
+        return _display.as_html(self._node)
 
     def _wrap(self, node: Node) -> Dataset:
         return Dataset(node, self._source or self)

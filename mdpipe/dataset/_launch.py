@@ -17,12 +17,12 @@ from mdpipe._backends.local import LocalBackend
 from mdpipe._backends.run import Run
 from mdpipe._metrics.window import Budget
 from mdpipe._plan.files import write_atomically
-from mdpipe._plan.graph import MAX_DEPTH, MAX_WORKERS, Node, Plan, Settings, make_plan
+from mdpipe._plan.graph import MAX_DEPTH, MAX_WORKERS, POOLED, Node, Plan, Settings, make_plan
 from mdpipe._runtime import limits, ranks
 from mdpipe._runtime.log import log
 from mdpipe._runtime.messages import Sizes
 from mdpipe._tune import saved
-from mdpipe.dataset import _cluster, _tree
+from mdpipe.dataset import _cluster, _display, _tree
 
 _results: dict[str, dict[str, Any]] = {}  # by path, then by pipeline: a file holds all of the process's
 
@@ -30,6 +30,8 @@ _results: dict[str, dict[str, Any]] = {}  # by path, then by pipeline: a file ho
 def start(root: Node, settings: Settings, epochs: int | None, quiet: bool = False) -> Run:
     """A `quiet` run answers a question about the dataset: it is not tuned, and logs nothing of its own."""
     plan, ops = make_plan(root, replace(settings, autotune=False) if quiet else settings, epochs)
+    captions = tuple(_display.caption(node) for node in root.walk() if node.kind in POOLED)
+    plan = replace(plan, captions=captions, quiet=quiet)
     seed = settings.seed
     if seed is None:
         # Ranks must agree on the shuffle without talking.

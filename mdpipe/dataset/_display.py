@@ -1,0 +1,79 @@
+"""A dataset's graph, for people to read. Nothing here runs the pipeline or a user's `__repr__`."""
+
+from __future__ import annotations
+
+import enum
+import os
+from collections.abc import Iterator
+from numbers import Real
+from typing import Any
+
+from mdpipe._metrics.text import markup, printable
+from mdpipe._ops.mapping import describe_function
+from mdpipe._plan.graph import Kind, Node, Settings, make_plan
+
+_MAX_ITEMS = 12
+_MAX_TEXT = 120
+_MAX_CAPTION = 400
+_UNNAMED = ("operations", "predicate", "func", "dataset_dir", "dataset_files", "source")
+_UNSHOWN = ("num_parallel_workers", "data")
+
+
+def caption(node: Node) -> str:
+    """The arguments that say what an op does."""
+    params = dict(node.params)
+    if node.kind is Kind.EDIT and node.edit and not params:
+        params["columns"] = node.edit[0]
+    if node.kind is Kind.TAKE:
+        params["count"] = node.count
+    parts = [
+        _show(value, bare=True) if name in _UNNAMED else f"{name}={_show(value)}"
+        for name, value in params.items()
+        if value is not None and value is not False and name not in _UNSHOWN
+    ]
+    return _shortened(printable(", ".join(parts)), _MAX_CAPTION)
+
+
+def _show(value: Any, bare: bool = False, nested: bool = False) -> str:
+    if isinstance(value, enum.Enum):
+        return value.name
+    if isinstance(value, str | os.PathLike):
+        return repr(_shortened(os.fsdecode(value), _MAX_TEXT))
+    if isinstance(value, list | tuple) and not nested and len(value) <= _MAX_ITEMS:
+        items = ", ".join(_show(each, nested=True) for each in value)
+        return items if bare else f"[{items}]"
+    return str(value) if isinstance(value, Real) else describe_function(value)
+
+
+def _shortened(text: str, most: int) -> str:
+    return text if len(text) <= most else f"{text[: most // 2]}…{text[-most // 2 :]}"
+
+
+def _lines(root: Node) -> Iterator[tuple[str, str, str]]:
+    """(the drawing to its left, name, caption) for each op, from the last one to the sources."""
+
+    def walk(node: Node, placed: Node, first: str, rest: str) -> Iterator[tuple[str, str, str]]:
+        yield first, placed.name or node.label, caption(node)
+        for at, pair in enumerate(zip(node.inputs, placed.inputs), 1):
+            last = at == len(node.inputs)
+            yield from walk(*pair, rest + ("└─ " if last else "├─ "), rest + ("   " if last else "│  "))
+
+    return walk(root, make_plan(root, Settings(), None)[0].root, "", "")
+
+
+def _heading(root: Node) -> str:
+    return printable(f"Dataset with columns {list(root.columns)}") if root.columns else "Dataset"
+
+
+def as_text(root: Node) -> str:
+    return "\n".join(
+        [_heading(root), *(f"{left}{name}  {text}".rstrip() for left, name, text in _lines(root))]
+    )
+
+
+def as_html(root: Node) -> str:
+    lines = "\n".join(
+        f'{left}<b>{markup(name)}</b>  <span style="opacity: 0.7">{markup(text)}</span>'
+        for left, name, text in _lines(root)
+    )
+    return f"<pre>{markup(_heading(root))}\n{lines}</pre>"
