@@ -47,7 +47,9 @@ def find(module: str, name: str) -> tuple[str, ast.stmt] | None:
             return (isinstance(alias, ast.Name) and find(module, alias.id)) or (module, node)
         if isinstance(node, ast.ImportFrom) and node.module and node.module != module:
             for each in node.names:
-                wanted = name if each.name == "*" else each.name if (each.asname or each.name) == name else None
+                wanted = (
+                    name if each.name == "*" else each.name if (each.asname or each.name) == name else None
+                )
                 if wanted and (found := find(node.module, wanted)):
                     return found
     return None
@@ -112,7 +114,11 @@ def class_entry(module: str, node: ast.ClassDef, name: str, listed: set[str]) ->
             continue
         if isinstance(item, Function) and "property" not in decorators:
             if text:  # one without is a hook for mdpipe's own use
-                methods += [f"#### {name}.{key}", signature(key, item, "staticmethod" not in decorators), text]
+                methods += [
+                    f"#### {name}.{key}",
+                    signature(key, item, "staticmethod" not in decorators),
+                    text,
+                ]
         elif item in node.body or text:
             kind = getattr(item, "annotation", None) or getattr(item, "returns", None)
             typed = f"{key}: {ast.unparse(kind)}" if kind else key

@@ -16,7 +16,7 @@ _MAX_ITEMS = 12
 _MAX_TEXT = 120
 _MAX_CAPTION = 400
 _UNNAMED = ("operations", "predicate", "func", "dataset_dir", "dataset_files", "source")
-_UNSHOWN = ("num_parallel_workers", "data")
+_UNSHOWN = ("num_parallel_workers", "data", "op_type")
 
 
 def caption(node: Node) -> str:
