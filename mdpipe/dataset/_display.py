@@ -10,7 +10,8 @@ from typing import Any
 
 from mdpipe._metrics.text import markup, printable
 from mdpipe._ops.mapping import describe_function
-from mdpipe._plan.graph import Kind, Node, Settings, make_plan
+from mdpipe._plan.graph import Kind, Node, Plan, Settings, make_plan
+from mdpipe._plan.placement import fused_into
 
 _MAX_ITEMS = 12
 _MAX_TEXT = 120
@@ -32,6 +33,15 @@ def caption(node: Node) -> str:
         if value is not None and value is not False and name not in _UNSHOWN
     ]
     return _shortened(printable(", ".join(parts)), _MAX_CAPTION)
+
+
+def stage_captions(root: Node, plan: Plan) -> tuple[str, ...]:
+    """For each pool, with the remote ops that run inside it."""
+    texts = [caption(node) for node in root.walk()]
+    return tuple(
+        "; ".join([texts[stage.number], *(f"runs {op.name}: {texts[op.number]}" for op in fused_into(stage))])
+        for stage in plan.stages
+    )
 
 
 def _show(value: Any, bare: bool = False, nested: bool = False) -> str:

@@ -17,7 +17,7 @@ from mdpipe._backends.local import LocalBackend
 from mdpipe._backends.run import Run
 from mdpipe._metrics.window import Budget
 from mdpipe._plan.files import write_atomically
-from mdpipe._plan.graph import MAX_DEPTH, MAX_WORKERS, POOLED, Node, Plan, Settings, make_plan
+from mdpipe._plan.graph import MAX_DEPTH, MAX_WORKERS, Node, Plan, Settings, make_plan
 from mdpipe._runtime import limits, ranks
 from mdpipe._runtime.log import log
 from mdpipe._runtime.messages import Sizes
@@ -30,8 +30,6 @@ _results: dict[str, dict[str, Any]] = {}  # by path, then by pipeline: a file ho
 def start(root: Node, settings: Settings, epochs: int | None, quiet: bool = False) -> Run:
     """A `quiet` run answers a question about the dataset: it is not tuned, and logs nothing of its own."""
     plan, ops = make_plan(root, replace(settings, autotune=False) if quiet else settings, epochs)
-    captions = tuple(_display.caption(node) for node in root.walk() if node.kind in POOLED)
-    plan = replace(plan, captions=captions, quiet=quiet)
     seed = settings.seed
     if seed is None:
         # Ranks must agree on the shuffle without talking.
@@ -43,6 +41,7 @@ def start(root: Node, settings: Settings, epochs: int | None, quiet: bool = Fals
         backend = InlineBackend(plan, ops)
     else:
         plan, ops = _cluster.placed(plan, ops)
+        plan = replace(plan, captions=_display.stage_captions(root, plan), quiet=quiet)
         tree = _tree.describe(root, plan.root)
         sizes = {} if quiet else _loaded_sizes(plan, tree)
         backend = LocalBackend(plan, ops, sizes, partial(_save, plan.settings, tree))

@@ -248,5 +248,5 @@ def test_the_profiler_warns_and_records_the_changes(tmp_path, caplog):
     with ds.Profiler(tmp_path / "profile.json"), opened(starving()) as iterator:
         train_until(iterator, lambda stats: workers(stats) > 2)
     assert any("AutoTune and the Profiler are both on" in text for text in warnings(caplog))
-    samples = json.loads((tmp_path / "profile.json").read_text())["pipelines"][0]["samples"]
-    assert any(action["op"] == "MapOp(ID:3)" for sample in samples for action in sample["actions"])
+    decisions = json.loads((tmp_path / "profile.json").read_text())["pipelines"][0]["decisions"]
+    assert any(decision["op"] == "MapOp(ID:3)" for decision in decisions)
