@@ -19,7 +19,7 @@ _HOMES = {
     "samplers": "DistributedSampler PKSampler RandomSampler Sampler SequentialSampler SubsetRandomSampler "
     "SubsetSampler WeightedRandomSampler",
     "sources": "ArrowDataset CSVDataset Cifar10Dataset Cifar100Dataset GeneratorDataset ImageFolderDataset "
-    "JsonlDataset MnistDataset NumpySlicesDataset ParquetDataset Shuffle TextFileDataset",
+    "HuggingFaceDataset JsonlDataset MnistDataset NumpySlicesDataset ParquetDataset Shuffle TextFileDataset",
 }
 _HOME_OF = {name: home for home, names in _HOMES.items() for name in names.split()}
 _MODULES = ("config", "samplers", "transforms", "vision")

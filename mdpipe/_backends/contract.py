@@ -22,6 +22,8 @@ class Rows(NamedTuple):
 
 
 class Backend(ABC):
+    deadline: float | None = None  # on the monotonic clock: past it, `receive` may raise Overdue
+
     @abstractmethod
     def start(self, cursor: Cursor, stop_epoch: int | None) -> None:
         """Drop whatever was prefetched, and go on from the cursor."""

@@ -61,9 +61,7 @@ class LocalBackend(Backend):
         if self._connection is not None and self._packed is not None:
             self._connection.ship(self._packed)
         elif self._connection is not None:
-            self._stats = self._connection.call("stats")
-            self._sizes = {op.name: (op.num_parallel_workers, op.prefetch_size) for op in self._stats.ops}
-            self.interrupt()
+            self._connection.fork_again(self._ops)
 
     def _refuse_connections(self) -> None:
         for node, op in zip(self._plan.stages, self._ops):
@@ -99,7 +97,7 @@ class LocalBackend(Backend):
 
     def receive(self, noted: Noted) -> Rows | End | Failure | Lost:
         while True:
-            message = self._open.receive()
+            message = self._open.receive(self.deadline)
             if message.notes:
                 noted(message.notes)
             if isinstance(message, messages.Deliver):

@@ -17,7 +17,7 @@ from mdpipe._metrics import recorders
 from mdpipe._metrics.stats import BadRow, Stats
 from mdpipe._plan.cursor import Cursor, Journal, Place
 from mdpipe._plan.cutting import Ask
-from mdpipe._plan.errors import Failure, PipelineError
+from mdpipe._plan.errors import Failure, Overdue, PipelineError
 from mdpipe._plan.graph import Plan
 from mdpipe._plan.streams import END, End
 from mdpipe._runtime.log import log
@@ -76,6 +76,8 @@ class Run:
         with self._lock:
             try:
                 return call()
+            except Overdue:
+                raise
             except BaseException as error:
                 self._failed(error)
 
@@ -157,7 +159,7 @@ class Run:
         self._answer()
         item = self.backend.receive(lambda notes: self._noted(notes, journal))
         if isinstance(item, Failure):
-            raise item.error() from _original(item)
+            raise item.error() from original_error(item)
         if not isinstance(item, Lost):
             return item
         self._losses += 1
@@ -289,7 +291,7 @@ class Run:
             self.backend.wake()
 
 
-def _original(failure: Failure) -> BaseException | None:
+def original_error(failure: Failure) -> BaseException | None:
     try:
         error = None if failure.exception is None else objects.load(failure.exception)
     except Exception:

@@ -162,6 +162,10 @@ class Seeder:
         np.random.seed(key >> 32)
         if (torch := sys.modules.get("torch")) is not None:
             torch.default_generator.manual_seed(combine(key))
+        if self._held:
+            self.seed_held(key)
+
+    def seed_held(self, key: int) -> None:
         for number, held in enumerate(self._held):
             own = combine(key, number)
             if isinstance(held, random.Random):

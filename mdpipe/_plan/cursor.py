@@ -114,6 +114,25 @@ def part_of(node: Node, pass_id: PassId, part: int) -> tuple[int, PassId]:
     return (0, (*pass_id, part)) if node.kind is Kind.REPEAT else (part, pass_id)
 
 
+def turns_taken(inputs: int, rows: int, lengths: dict[int, int]) -> list[int]:
+    """How many of an interleave's first `rows` each input gave. `lengths` is of those known to end."""
+    limits = [lengths.get(port, rows) for port in range(inputs)]
+    rounds = bisect_right(range(rows + 1), rows, key=lambda n: sum(min(n, most) for most in limits)) - 1
+    taken = [min(rounds, most) for most in limits]
+    for port in [port for port in range(inputs) if limits[port] > rounds][: rows - sum(taken)]:
+        taken[port] += 1
+    return taken
+
+
+def _interleave(node: Node, pass_id: PassId, demand: Demand, saved: Saved, notes: list[Any]) -> Folded:
+    """It is always the root, so no row is wanted again. A note is an input's port and its length."""
+    assert not demand.want and demand.start is not None
+    lengths = dict([*saved.get("lengths", ()), *notes])
+    taken = turns_taken(len(node.inputs), demand.start, lengths)
+    inputs = [(port, pass_id, Demand((), rows)) for port, rows in enumerate(taken)]
+    return Folded({"lengths": [list(each) for each in lengths.items()]}, [], inputs)
+
+
 def _fan(node: Node, pass_id: PassId, demand: Demand, saved: Saved, notes: list[Any]) -> Folded:
     """Units that give any number of rows. A note that is a plain int is the length of the input."""
     length = next((note for note in notes if isinstance(note, int)), saved.get("length"))
@@ -213,6 +232,7 @@ _FOLDS: dict[Kind, Callable[[Node, PassId, Demand, Saved, list[Any]], Folded]] =
     Kind.SKIP: _skip,
     Kind.REPEAT: _join,
     Kind.CONCAT: _join,
+    Kind.INTERLEAVE: _interleave,
     Kind.EDIT: _through,
 }
 

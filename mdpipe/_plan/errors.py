@@ -28,6 +28,10 @@ class Failure:
         return PipelineError(message, self.op, self.row, self.traceback, self.path)
 
 
+class Overdue(Exception):
+    """Nothing came before the caller's deadline."""
+
+
 class PipelineError(RuntimeError):
     """A fault in a running pipeline.
 

@@ -11,7 +11,7 @@ from mdpipe._plan.errors import Failure
 from mdpipe._plan.graph import POOLED, Kind, Node, Plan
 from mdpipe._plan.placement import open_fused
 from mdpipe._plan.stages import Stage
-from mdpipe._plan.streams import END, Chunk, Item, Joined, Parts, Stream, Trimmed
+from mdpipe._plan.streams import END, Chunk, Interleaved, Item, Joined, Parts, Stream, Trimmed
 from mdpipe._plan.work import PassId
 
 
@@ -83,6 +83,9 @@ class Flow:
         inputs = [self._open(node.inputs[port], below, asked) for port, below, asked in folded.inputs]
         if node.fused:
             return open_fused(node, pass_id, demand, inputs)
+        if node.kind is Kind.INTERLEAVE:
+            taken = [asked.start or 0 for _, _, asked in folded.inputs]
+            return Interleaved(inputs, taken, self._plan.settings.ordered, note)
         if node.kind not in POOLED:
             skip = node.count if node.kind is Kind.SKIP and folded.inputs[0][2].start == 0 else 0
             limit = None

@@ -22,6 +22,7 @@ class Kind(enum.Enum):
     SKIP = "skip"
     REPEAT = "repeat"
     CONCAT = "concat"
+    INTERLEAVE = "interleave"  # a row from each input in turn, until all have ended
     EDIT = "edit"
 
 
@@ -135,6 +136,8 @@ def make_plan(root: Node, settings: Settings, epochs: int | None) -> tuple[Plan,
         keeps_rows = node.exact and not node.batches and node.kind is not Kind.SEQUENCE
         if node.batches and node.kind is Kind.GROUPS:
             below = node.group, per_step and per_step * node.group
+        elif node.kind is Kind.INTERLEAVE:
+            below = 1, per_step and per_step / len(node.inputs)
         elif keeps_rows or node.group > 1 or node.label == "ShuffleOp":
             below = (align if keeps_rows else node.group), None if node.kind is Kind.CONCAT else per_step
         else:

@@ -192,6 +192,46 @@ class Given(Stream):
         return True
 
 
+class Interleaved(Stream):
+    """A row from each input in turn. Unless `ordered`, one that has none ready loses its turn."""
+
+    def __init__(
+        self, inputs: list[Stream], taken: list[int], ordered: bool, note: Callable[[Any], None]
+    ) -> None:
+        self._inputs = inputs
+        self._taken = taken
+        self._ordered = ordered
+        self._note = note
+        self._turns = deque(sorted(range(len(inputs)), key=taken.__getitem__))
+        self._rest: dict[int, Slice] = {}
+
+    def pull(self) -> Item | None:
+        for _ in range(len(self._turns)):
+            port = self._turns[0]
+            item = self._rest.pop(port, None) or self._inputs[port].pull()
+            if item is END:
+                self._note([self._turns.popleft(), self._taken[port]])
+                continue
+            if isinstance(item, Failure) or (item is None and self._ordered):
+                return item
+            self._turns.rotate(-1)
+            if isinstance(item, Slice):
+                if item.rows > 1 and self._ordered and len(self._turns) > 1:
+                    self._rest[port], item = item, item.split(1)
+                self._taken[port] += item.rows
+                return item
+        return None if self._turns else END
+
+    def close(self) -> None:
+        while self._rest:
+            self._rest.popitem()[1].drop()
+        for stream in self._inputs:
+            stream.close()
+
+    def settled(self) -> bool:
+        return all(stream.settled() for stream in self._inputs)
+
+
 class Parts:
     """Streams that follow one another. The next is opened early, so that no pool runs dry between."""
 

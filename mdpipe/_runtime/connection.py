@@ -14,7 +14,7 @@ from typing import Any
 
 from mdpipe._metrics import recorders
 from mdpipe._plan.cursor import Cursor, Place
-from mdpipe._plan.errors import PipelineError
+from mdpipe._plan.errors import Overdue, PipelineError
 from mdpipe._plan.graph import Plan
 from mdpipe._runtime import inherited, launch, messages, shipping
 from mdpipe._runtime.log import log
@@ -47,7 +47,7 @@ class Connection:
             segment_fd = segment.create(plan.settings.portable)
             undo.callback(os.close, segment_fd)
             stack_fd = segment.anonymous_file("mdpipe-stacks", plan.settings.portable)
-            passed.callback(os.close, stack_fd)
+            undo.callback(os.close, stack_fd)
             fcntl.fcntl(stack_fd, fcntl.F_SETFL, os.O_APPEND)
             to_template, of_template = map(passed.enter_context, launch.private_pair())
             fds = [of_template.fileno(), segment_fd, stack_fd]
@@ -55,7 +55,8 @@ class Connection:
                 template = launch.Child.spawn("mdpipe._runtime.template", fds, fds)
             else:
                 template = launch.fork_template(fds, (plan, ops), inherited.locks(ops))
-            undo.callback(template.end, 0)
+            self.template = template
+            undo.callback(lambda: self.template.end(0))
             ours, theirs = launch.private_pair()
             undo.enter_context(ours)
             passed.enter_context(theirs)
@@ -65,11 +66,21 @@ class Connection:
             self._channel.send(messages.Ship(), [ops.fd if isinstance(ops, shipping.Packed) else stack_fd])
             self._mappings = Mappings(segment_fd)
             self._seat = segment.open_seat(segment_fd, segment.TRAINER_SEAT)
-            self.template = template
+            self._files = segment_fd, stack_fd
             self._undo = undo.pop_all()
 
     def ship(self, packed: shipping.Packed) -> None:
         self._channel.send(messages.Ship(), [packed.fd])
+
+    def fork_again(self, ops: list[Any]) -> None:
+        """`ship`, for a template that is a fork of the trainer. The rings and the tuner go on."""
+        self.call("retire")
+        self.template.end()
+        to_template, of_template = launch.private_pair()
+        with to_template, of_template:
+            fds = [of_template.fileno(), *self._files]
+            self.template = launch.fork_template(fds, (self._plan, ops), inherited.locks(ops))
+            self._channel.send(messages.Ship(self.template.pid), [self._files[1], to_template.fileno()])
 
     def start(self, cursor: Cursor, stop_epoch: int | None) -> None:
         self._generation += 1
@@ -78,10 +89,12 @@ class Connection:
     def supply(self, place: Place, items: list[Any]) -> None:
         self._channel.send(messages.Supply(self._generation, place, items))
 
-    def _read(self) -> Any:
+    def _read(self, deadline: float | None = None) -> Any:
         """The next message that is not for the log or the profiler."""
         while True:
             try:
+                if deadline is not None and not self._channel.wait(deadline):
+                    raise Overdue
                 message = self._channel.receive()
             except Closed:
                 pid = self._link.process.pid
@@ -108,14 +121,14 @@ class Connection:
         for new in set(wanted) - feeds.keys():
             feeds[new] = new.attach(captions, plan.settings.policy if plan.settings.autotune else None)
 
-    def receive(self) -> messages.Deliver | messages.Event:
+    def receive(self, deadline: float | None = None) -> messages.Deliver | messages.Event:
         if recorders.active is not self._recording:
             self._follow_recorders()
         seat = self._seat
         began = seat[1] = time.monotonic_ns()
         try:
             while True:
-                message: messages.Deliver = self._inbox.popleft() if self._inbox else self._read()
+                message: messages.Deliver = self._inbox.popleft() if self._inbox else self._read(deadline)
                 if message.generation == self._generation:
                     return message
         finally:

@@ -68,6 +68,11 @@ class Crew:
     def let_go(self, held: Held) -> None:
         self._loop.post(self._template, held)
 
+    def adopt(self, template: Channel, pid: int) -> None:
+        """Go on with another template, after `close`."""
+        self._template, self._template_pid, self._starting = template, pid, 0
+        self._loop.add(template, self._on_template)
+
     def replace(self, pool: Pool) -> None:
         for worker in list(pool.workers):
             self.dismiss(worker)

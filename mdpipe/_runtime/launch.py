@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import os
 import signal
 import socket
@@ -145,6 +146,7 @@ def fork_template(fds: Sequence[int], loaded: Any, locks: Iterable[Any]) -> Chil
     try:
         if pid := _fork_with(locks):
             return Child(pid)
+        gc.freeze()  # collecting the trainer's garbage here could free a GPU tensor, which aborts
         os.setsid()
         os.environ.update(ONE_THREAD)
         for number in signal.valid_signals():

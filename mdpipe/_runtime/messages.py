@@ -26,6 +26,8 @@ class Open(NamedTuple):
 class Ship(NamedTuple):
     """With the descriptor of the pickled ops. It goes on to the template, and all workers are replaced."""
 
+    template_pid: int | None = None  # of a new template, whose channel is a second descriptor
+
 
 class Start(NamedTuple):
     generation: int

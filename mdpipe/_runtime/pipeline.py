@@ -104,6 +104,9 @@ class Pipeline:
         elif kind is messages.Ship:
             fd = self._trainer.fds.popleft()
             self._flow.close()
+            if message.template_pid is not None:
+                template = Channel(socket.socket(fileno=self._trainer.fds.popleft()), messages.ALL)
+                self._crew.adopt(template, message.template_pid)
             self._crew.ship(fd)
             os.close(fd)
             self._crew.adjust()
@@ -139,6 +142,15 @@ class Pipeline:
         self._sampled = self.now
         self.tuning.sample(self.now, epoch, epoch_end=True)
         self._epoch = epoch + 1
+
+    def _call_retire(self) -> None:
+        """The template and its workers go. The trainer sees them gone before it starts any work again."""
+        self._flow.close()
+        workers = list(self._crew.seated.values())
+        self._crew.close(at_once=False)
+        for worker in workers:
+            worker.leaving = True
+            self.on_exit(worker, "was retired")
 
     def _call_resize(self, name: str, workers: int | None, depth: int | None) -> None:
         self.resize(name, workers, depth)

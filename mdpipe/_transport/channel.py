@@ -8,7 +8,9 @@ from __future__ import annotations
 import array
 import os
 import pickle
+import select
 import socket
+import time
 from collections import deque
 from collections.abc import Sequence
 from typing import Any
@@ -130,6 +132,16 @@ class Channel:
         while not self._messages:
             self._read(0)
         return self._messages.popleft()
+
+    def wait(self, deadline: float) -> bool:
+        """Whether a whole message is there by a time on the monotonic clock."""
+        poller = select.poll()
+        poller.register(self.socket, select.POLLIN)
+        while not self.poll():
+            if (left_s := deadline - time.monotonic()) <= 0:
+                return False
+            poller.poll(1000 * min(left_s, 3600))
+        return True
 
     def poll(self) -> deque[Any]:
         """The queue of whole messages, after one read that does not block. The caller empties it."""

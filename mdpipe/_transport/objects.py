@@ -59,7 +59,7 @@ def numpy_of(value: Any) -> NDArray[Any] | None:
     return array if array.flags.c_contiguous else array.copy()
 
 
-class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, type) and value in _tokens:
             return _shared_class, (_tokens[value],)
@@ -80,7 +80,7 @@ def dump(value: Any) -> bytes:
         return raw.nbytes < _IN_PLACE_BYTES
 
     file = io.BytesIO()
-    _Pickler(file, protocol=5, buffer_callback=keep_in_band).dump(value)
+    Pickler(file, protocol=5, buffer_callback=keep_in_band).dump(value)
     at = 8 + 16 * (1 + len(buffers))
     index, parts = [at, file.tell()], list[Any]([file.getbuffer()])
     at += file.tell()

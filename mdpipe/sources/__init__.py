@@ -5,6 +5,7 @@ from mdpipe.sources._base import Shuffle
 from mdpipe.sources._cifar import Cifar10Dataset, Cifar100Dataset
 from mdpipe.sources._folder import ImageFolderDataset
 from mdpipe.sources._generator import GeneratorDataset
+from mdpipe.sources._huggingface import HuggingFaceDataset
 from mdpipe.sources._mnist import MnistDataset
 from mdpipe.sources._slices import NumpySlicesDataset
 from mdpipe.sources._text import CSVDataset, JsonlDataset, TextFileDataset
@@ -15,6 +16,7 @@ __all__ = [
     "Cifar10Dataset",
     "Cifar100Dataset",
     "GeneratorDataset",
+    "HuggingFaceDataset",
     "ImageFolderDataset",
     "JsonlDataset",
     "MnistDataset",

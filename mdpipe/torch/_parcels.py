@@ -1,0 +1,93 @@
+"""A batch of any structure as one row: its pickle in the first column, and each large array in its own."""
+
+from __future__ import annotations
+
+import io
+import pickle
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from mdpipe._ops.job import Job
+from mdpipe._plan.errors import Failure
+from mdpipe._transport import objects
+from mdpipe._transport.block import Block
+from mdpipe._transport.columns import Blobs, Dense
+from mdpipe._transport.writer import IN_PLACE_BYTES
+from mdpipe.torch._stacking import Stacker
+
+_WHOLE_NUMBERS = {1: torch.uint8, 2: torch.int16}
+
+
+class Parcel(NamedTuple):
+    number: int  # of the batch in its epoch, or of the stream that it is from; -1 only passes a turn
+    batch: Any = None
+    failure: Failure | None = None
+    state: bytes | None = None  # a stream's own, after this batch
+    last: bool = False  # its stream has ended
+
+
+def _permuted(tensor: torch.Tensor, order: Sequence[int]) -> torch.Tensor:
+    return tensor.permute([order.index(axis) for axis in range(len(order))])
+
+
+def _viewed(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    return tensor.view(dtype)
+
+
+class _Pickler(objects.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        if type(value) is torch.Tensor and value.is_cpu and not value.requires_grad and not value.__dict__:
+            if value.layout is not torch.strided or value.is_nested:
+                return NotImplemented
+            if not value.is_contiguous():  # channels-last stays so
+                order = sorted(range(value.ndim), key=lambda axis: -value.stride(axis))
+                if (turned := value.permute(order)).is_contiguous():
+                    return _permuted, (turned, order)
+            if value.is_floating_point() and value.element_size() <= 2 and value.dtype is not torch.float16:
+                return _viewed, (value.view(_WHOLE_NUMBERS[value.element_size()]), value.dtype)
+        return super().reducer_override(value)
+
+
+def unwrap(row: Sequence[Any]) -> Parcel:
+    return Parcel(*pickle.loads(row[0], buffers=row[1:]))
+
+
+class Outbox:
+    """Adds parcels to a job. Those without a large array travel together."""
+
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self._keys: list[Sequence[int]] = []
+        self._pickles: list[bytes] = []
+
+    def add(self, key: Sequence[int], parcel: Parcel, stacker: Stacker) -> None:
+        arrays: list[NDArray[np.uint8]] = []
+
+        def keep_in_band(buffer: pickle.PickleBuffer) -> bool:
+            raw = buffer.raw()
+            if raw.nbytes >= IN_PLACE_BYTES:
+                arrays.append(stacker.in_slot(raw))
+            return raw.nbytes < IN_PLACE_BYTES
+
+        file = io.BytesIO()
+        _Pickler(file, protocol=5, buffer_callback=keep_in_band).dump(tuple(parcel))
+        if arrays:
+            self.flush()
+        self._keys.append(key)
+        self._pickles.append(file.getvalue())
+        self._job.nbytes += file.tell()
+        self._job.add(None, 1)
+        if arrays:
+            self.flush(arrays)
+
+    def flush(self, arrays: Sequence[NDArray[np.uint8]] = ()) -> None:
+        if self._keys:
+            names = ("batch", *(f"array {number}" for number in range(len(arrays))))
+            pickles = Blobs.of("bytes", self._pickles)
+            self._job.nbytes -= pickles.nbytes  # the block brings them back
+            self._job.add(Block.of(np.array(self._keys, np.uint64), names, [pickles, *map(Dense, arrays)]), 0)
+            self._keys, self._pickles = [], []
