@@ -29,9 +29,9 @@ class LoaderFailed(Exception):
 
 
 class Contestant:
-    def __init__(self, name: str, envs: Path, log: Path) -> None:
+    def __init__(self, name: str, envs: Path, log: Path, python: str = "", module: str = "") -> None:
         loader = LOADERS[name]
-        python = environments.ensure(envs, loader.environment)
+        python = python or environments.ensure(envs, loader.environment)
         self._log = log
         self._stopped: list[int] = []
         self._refill_s = 0.0
@@ -42,7 +42,7 @@ class Contestant:
         self.started_s = time.perf_counter()
         with open(log, "w") as output:
             self._process = subprocess.Popen(
-                [python, "-m", "benchmark.consumer", loader.module, str(write_end)],
+                [python, "-m", "benchmark.consumer", module or loader.module, str(write_end)],
                 stdin=subprocess.PIPE,
                 stdout=output,
                 stderr=output,

@@ -19,19 +19,21 @@ _PEERS = {
 }
 
 
-def requirements(name: str) -> tuple[str, ...]:
-    if name in _PEERS:
-        return _PEERS[name]
+def mdpipe_requirements() -> list[str]:
     setup = configparser.ConfigParser()
     setup.read(REPOSITORY / "setup.cfg")
+    return setup["options"]["install_requires"].strip().splitlines()
+
+
+def requirements(name: str) -> tuple[str, ...]:
     extras = ("ray[data]",) if name == "ray" else ("matplotlib", "tokenizers>=1")
-    return (*setup["options"]["install_requires"].strip().splitlines(), *extras)
+    return _PEERS.get(name) or (*mdpipe_requirements(), *extras)
 
 
-def ensure(root: Path, name: str) -> str:
+def ensure(root: Path, name: str, wanted: tuple[str, ...] = ()) -> str:
     """The environment's Python, after installing whatever it lacks."""
     python, stamp = root / name / "bin" / "python", root / name / "installed.txt"
-    wanted = requirements(name)
+    wanted = wanted or requirements(name)
     if not stamp.exists() or tuple(stamp.read_text().splitlines()) != wanted:
         print(f"Installing into {root / name}: {' '.join(wanted)}", flush=True)
         if not python.exists():

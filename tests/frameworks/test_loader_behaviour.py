@@ -302,7 +302,7 @@ def test_a_script_trains_with_one_import_changed(tmp_path):
                 return 512
 
             def __getitem__(self, i):
-                return Pair((torch.randn(256, 256) @ torch.eye(256))[0, :8] + i % 2, i % 2)
+                return Pair((torch.randn(64, 64) @ torch.eye(64))[0, :8] + i % 2, i % 2)
 
         model = torch.nn.Linear(8, 2)
         optimiser = torch.optim.SGD(model.parameters(), 0.1)

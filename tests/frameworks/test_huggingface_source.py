@@ -1,0 +1,85 @@
+"""Run by scripts/check_frameworks.py."""
+
+import json
+
+import numpy as np
+import pytest
+
+pytest.importorskip("datasets")
+
+import datasets
+from PIL import Image
+from support import first_column, plain, rows_of
+
+import mdpipe as ds
+
+pytestmark = pytest.mark.slow
+
+
+def table(rows=24):
+    columns = {
+        "id": list(range(rows)),
+        "text": [f"row {i}" for i in range(rows)],
+        "tokens": [list(range(i + 1)) for i in range(rows)],
+        "image": [Image.new("RGB", (4, 3), (i, 0, 9)) for i in range(rows)],
+        "label": [i % 2 for i in range(rows)],
+    }
+    return datasets.Dataset.from_dict(columns).cast_column("label", datasets.ClassLabel(names=["a", "b"]))
+
+
+@pytest.mark.parametrize("streams", [False, True])
+def test_rows_arrive_with_their_values(backend, streams):
+    source = ds.HuggingFaceDataset(table().to_iterable_dataset(4) if streams else table(), shuffle=False)
+    expected = [
+        [np.array(i), f"row {i}", np.arange(i + 1), np.full((3, 4, 3), (i, 0, 9), np.uint8), np.array(i % 2)]
+        for i in range(24)
+    ]
+    assert plain(rows_of(source, 2)) == plain(expected * 2)
+    assert source.get_class_indexing() == {"a": 0, "b": 1}
+
+
+def test_shuffles_shards_and_transforms():
+    ds.config.set_debug_mode(True)
+    for dataset in (table(), table().to_iterable_dataset(8)):
+        ids = first_column(ds.HuggingFaceDataset(dataset, "id"), 2)
+        assert ids[:24] != ids[24:] and sorted(ids[:24]) == sorted(ids[24:]) == list(range(24))
+        shards = [
+            first_column(ds.HuggingFaceDataset(dataset, "id", num_shards=2, shard_id=n)) for n in (0, 1)
+        ]
+        assert sorted(shards[0] + shards[1]) == list(range(24))
+    drawn = table().with_transform(lambda rows: {"draw": [np.random.rand() for _ in rows["id"]]})
+    assert len(set(first_column(ds.HuggingFaceDataset(drawn), 2))) == 48
+
+
+@pytest.mark.parametrize("fast", [False, True])
+def test_a_stream_resumes(fast):
+    ds.config.set_debug_mode(True)
+    stream = table().to_iterable_dataset(4)
+    source = ds.HuggingFaceDataset(
+        stream if fast else stream.shuffle(1, buffer_size=5), "id", fast_resume=fast
+    )
+    with source.create_tuple_iterator() as rows, source.create_tuple_iterator() as resumed:
+        list(rows)
+        for _ in range(9):
+            next(rows)
+        resumed.load_state_dict(json.loads(json.dumps(rows.state_dict())))
+        rest = plain([*rows, *rows])
+        assert plain([*resumed, *resumed]) == rest and len(rest) == 39
+
+
+def test_a_stream_shares_itself_out_in_a_dataloader():
+    torch = pytest.importorskip("torch")
+    from mdpipe.torch import DataLoader
+
+    stream = table().select_columns("id").to_iterable_dataset(4)
+    loader = DataLoader(stream, 4, num_workers="auto")
+    ours = [batch["id"].tolist() for batch in loader]
+    theirs = torch.utils.data.DataLoader(stream, 4, num_workers=len(loader.stats().ops))
+    assert ours == [batch["id"].tolist() for batch in theirs]
+
+
+def test_bad_arguments_are_refused():
+    with pytest.raises(TypeError, match=r"splits \['train'\]"):
+        ds.HuggingFaceDataset(datasets.DatasetDict(train=table()))
+    with pytest.raises(ValueError, match="'nope'"):
+        ds.HuggingFaceDataset(table(), "nope")
