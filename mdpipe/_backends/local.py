@@ -70,7 +70,11 @@ class LocalBackend(Backend):
                     f"it holds an open connection, {value!r}, on which workers would get each other's "
                     "replies; open it in worker_init, or on first use"
                 )
-                raise Failure(node.name, cause).error()
+                if not op.tolerates_connections:
+                    raise Failure(node.name, cause).error()
+                if self._connection is None:
+                    log(WARNING, f"{node.name} may fail: {cause}")
+                    return
 
     def _fall_back(self, reason: str) -> None:
         self._refuse_connections()

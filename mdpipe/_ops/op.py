@@ -18,6 +18,7 @@ ENDLESS = math.inf
 
 class Op(ABC):
     worker_init: Callable[[int], None] | None = None
+    tolerates_connections = False  # forking with an open one draws a warning, not an error
 
     def length(self, inputs: Sequence[Length]) -> Length:
         return inputs[0]

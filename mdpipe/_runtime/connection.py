@@ -76,8 +76,8 @@ class Connection:
         """`ship`, for a template that is a fork of the trainer. The rings and the tuner go on."""
         self.call("retire")
         self.template.end()
-        to_template, of_template = launch.private_pair()
-        with to_template, of_template:
+        with launch.standard_streams_taken(), ExitStack() as passed:
+            to_template, of_template = map(passed.enter_context, launch.private_pair())
             fds = [of_template.fileno(), *self._files]
             self.template = launch.fork_template(fds, (self._plan, ops), inherited.locks(ops))
             self._channel.send(messages.Ship(self.template.pid), [self._files[1], to_template.fileno()])

@@ -70,7 +70,7 @@ class Crew:
 
     def adopt(self, template: Channel, pid: int) -> None:
         """Go on with another template, after `close`."""
-        self._template, self._template_pid, self._starting = template, pid, 0
+        self._template, self.template_pid, self._killed = template, pid, False
         self._loop.add(template, self._on_template)
 
     def replace(self, pool: Pool) -> None:

@@ -15,7 +15,6 @@ from typing import Any
 from mdpipe import config
 from mdpipe._ops.seeding import reachable
 from mdpipe._plan.cursor import Cursor
-from mdpipe._plan.errors import PipelineError
 from mdpipe._plan.graph import MAX_DEPTH, Kind, Node, Settings
 from mdpipe._runtime import limits
 from mdpipe._transport import objects
@@ -169,11 +168,7 @@ class Pools:
     def receive(self, wait_s: float | None) -> Parcel | None:
         """None at the end of the epoch. Raises Overdue, and loses nothing by it."""
         self._run.backend.deadline = None if wait_s is None else time.monotonic() + wait_s
-        try:
-            while (row := self._run.next()) is not None:
-                if (parcel := unwrap(row)).number >= 0:
-                    return parcel
-        except PipelineError:
-            self.close()  # or its finalizer keeps the error, and so every frame that that passes
-            raise
+        while (row := self._run.next()) is not None:
+            if (parcel := unwrap(row)).number >= 0:
+                return parcel
         return None

@@ -43,6 +43,7 @@ class _LoaderOp(Op):
     recipe: Recipe
     base_seed: int
     trainer_pid: int
+    tolerates_connections = True  # as torch does: many clients reconnect after a fork
 
     def user_code(self) -> list[Any]:
         return self.recipe.user_code()
