@@ -57,7 +57,7 @@ class _Epochs:
         return list(map(self._convert, row))
 
 
-class _Fed(mindspore.dataset.GeneratorDataset):  # type: ignore[misc]
+class _Fed(mindspore.dataset.GeneratorDataset):
     def __init__(self, dataset: Dataset) -> None:
         self._fed = _Source(dataset)
         super().__init__(self._fed, dataset.get_col_names(), shuffle=False, python_multiprocessing=False)

@@ -39,6 +39,7 @@ def _put_back(given: DataLoader[Any], prepared: Any) -> None:
         left_out.add("sampler")
     names = [name for name in inspect.signature(DataLoader).parameters if name not in left_out]
     arguments = {name: getattr(theirs, name) for name in names}
-    ours = DataLoader(**arguments | {"num_workers": given.num_workers, "in_order": given.in_order})
+    arguments.update(num_workers=given.num_workers, in_order=given.in_order)
+    ours: DataLoader[Any] = DataLoader(**arguments)
     ours._warns_of_accelerate = False
     prepared.base_dataloader, prepared.dl_state_dict = ours, ours.state_dict()

@@ -123,7 +123,7 @@ class InProcess(_Epochs):
 
 
 def _pinned(batch: Any) -> Any:
-    return _utils.pin_memory.pin_memory(batch)  # type: ignore[no-untyped-call,unused-ignore]
+    return _utils.pin_memory.pin_memory(batch)
 
 
 class Pooled(_Epochs):

@@ -32,7 +32,7 @@ def _identity(loader: Any) -> dict[str, Any]:
 
 def _checksum(state: Mapping[str, Any]) -> str:
     """It leaves out the states of the user's objects, which can be anything."""
-    position = dict(state["position"] or {}, sampler=None)
+    position: dict[str, Any] = dict(state["position"] or {}, sampler=None)
     position["workers"] = [dict(mark, state=None) for mark in position.get("workers", ())]
     ours = [state["loader"], state["seeds"], state["generators"], position]
     return hashlib.sha256(json.dumps(ours, sort_keys=True).encode()).hexdigest()[:16]

@@ -31,7 +31,7 @@ class _ToCuda:
         self._device = torch.device(
             "cuda", torch.cuda.current_device() if device.index is None else device.index
         )
-        self._stream = torch.cuda.Stream(self._device)  # type: ignore[no-untyped-call,unused-ignore]
+        self._stream = torch.cuda.Stream(self._device)
         self._thread = ThreadPoolExecutor(1, "mdpipe-copy")
 
     def _copy(self, batch: Any) -> tuple[Any, Any]:

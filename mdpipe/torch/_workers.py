@@ -35,7 +35,7 @@ def _seed_globals(base_seed: int, worker: int) -> None:
     """As torch does when a worker starts."""
     random.seed(base_seed + worker)
     torch.manual_seed(base_seed + worker)
-    np.random.seed(torch_worker._generate_state(base_seed, worker))  # type: ignore[no-untyped-call,unused-ignore]
+    np.random.seed(torch_worker._generate_state(base_seed, worker))
 
 
 @dataclass(eq=False)
@@ -113,9 +113,9 @@ class FetchOp(_LoaderOp):
                 )
                 samples = dataset.__getitems__(indices) if recipe.batched else dataset[indices]
             outbox.add(key, Parcel(number, self._collate(samples, stacker)), stacker)
-        except (Fatal, *job.host.passes):
-            raise
         except Exception as error:
+            if isinstance(error, (Fatal, *job.host.passes)):
+                raise
             failure = job.describe(error, None if row is None else (*key[:3], row))
             if row is None:
                 failure = replace(failure, cause=f"{failure.cause} (in the batch of {indices!r:.300})")
@@ -218,7 +218,9 @@ class StreamOp(_LoaderOp):
             batch = self._collate(samples if self.recipe.batched else samples[0], stacker)
             state = stream.state()
             outbox.add(
-                key, Parcel(self.worker, batch, None, state and objects.dump(state), stream.ended), stacker
+                key,
+                Parcel(self.worker, batch, None, objects.dump(state) if state else None, stream.ended),
+                stacker,
             )
         except (Fatal, Poisoned):
             raise
