@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import sys
 from collections.abc import Callable, Iterable, Mapping
 from logging import INFO, WARNING
 from typing import Any, Literal, TypeVar
@@ -60,6 +61,7 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
         self._kept: list[Pools] = []
         self._progress: Progress | None = None
         self._loaded: dict[str, Any] | None = None
+        self._spent = False  # the loaded epoch has nothing left, and its caller means to begin the next
         self._streams: int | None = None  # the pool that an iterable dataset was last given
         self._warns_of_accelerate = True
 
@@ -73,6 +75,10 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
         """More workers than cores suit a dataset that waits; `explain` tells when they do not."""
 
     def __iter__(self) -> Any:
+        if self._spent:
+            self._spent = False
+            for _ in self:
+                pass
         loaded, workers = self._loaded, self._pool_size()
         if self.persistent_workers and isinstance(self._iterator, Pooled) and loaded is None:
             epoch: InProcess | Pooled = self._iterator
@@ -116,6 +122,9 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Make the next `iter` go on from a saved position; after a finished epoch, it begins the next."""
         self._loaded = _saved.check(self, state_dict)
+        # Lightning counts batches and never reads an epoch's end. Resumed, it would lose a whole epoch.
+        caller = sys._getframe(1).f_globals.get("__name__", "").partition(".")[0]
+        self._spent = caller in ("lightning", "pytorch_lightning") and _saved.is_spent(self, self._loaded)
 
     def stats(self) -> Stats:
         """A snapshot of the pool and its ring; after `close`, the last one. Without workers it has no ops."""

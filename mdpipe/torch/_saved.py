@@ -59,6 +59,13 @@ def streams(state: Mapping[str, Any] | None) -> int | None:
     return len(position["workers"]) if position and "workers" in position else None
 
 
+def is_spent(loader: Any, state: Mapping[str, Any] | None) -> bool:
+    """Whether it was saved after the last batch of a loader that has a length."""
+    if state is None or (position := state["position"]) is None:
+        return False
+    return bool(sum(each["batches"] for each in position.get("workers", [position])) == length_of(loader))
+
+
 def check(loader: Any, state: Any) -> dict[str, Any] | None:
     if not isinstance(state, Mapping):
         raise TypeError(f"the state must be a dict from state_dict(), not {type(state).__name__}")
