@@ -74,6 +74,7 @@ class HuggingFaceDataset(Source):
         self._classes: list[str] | None = labels[0].names if labels else None
         pool = _nodes.pool(num_parallel_workers)
         if not streams:
+            self._reader = dataset  # what a later sampler measures
             chosen = _select(dataset, num_samples, shuffle, sampler, num_shards, shard_id)
             op: IndexedOp = (
                 ItemsOp(columns, len(dataset), *sampling(chosen), Examples(dataset, columns))

@@ -47,6 +47,9 @@ def test_shuffles_shards_and_transforms():
             first_column(ds.HuggingFaceDataset(dataset, "id", num_shards=2, shard_id=n)) for n in (0, 1)
         ]
         assert sorted(shards[0] + shards[1]) == list(range(24))
+    chosen = ds.HuggingFaceDataset(table(), "id")
+    chosen.use_sampler([5, 2])
+    assert first_column(chosen) == [5, 2]
     drawn = table().with_transform(lambda rows: {"draw": [np.random.rand() for _ in rows["id"]]})
     assert len(set(first_column(ds.HuggingFaceDataset(drawn), 2))) == 48
 
