@@ -94,9 +94,7 @@ def _verdict(pipeline: Pipeline) -> str:
         side, headline, rest = "", "No verdict", "too few steps were measured."
     else:
         side = "network" if verdict.op is None else "data"
-        headline, colon, rest = verdict.text.partition(": ")
-        if not colon:  # a resize has just been made
-            headline, rest = "Data was the bottleneck", verdict.text
+        headline, _, rest = verdict.text.partition(": ")
     detail = markup(rest[:1].upper() + rest[1:])
     return f'<div class="verdict {side}"><h1>{markup(headline)}</h1><p>{detail}</p></div>'
 

@@ -9,7 +9,7 @@ from logging import INFO, WARNING
 from mdpipe._metrics.window import Budget, OpWindow, Verdict, Window, merge
 from mdpipe._tune import classic, explain, gauges, log, model, sizing
 from mdpipe._tune.actions import DEPTH, WORKERS, Action, Line
-from mdpipe._tune.costs import Costs
+from mdpipe._tune.costs import Costs, measure
 from mdpipe._tune.evidence import settings_of
 from mdpipe._tune.sharing import Demand
 
@@ -121,11 +121,12 @@ class Tuner:
         return explain.explain(costs, self._budget, self._model.lessons.bounds, self._enabled)
 
     def verdict(self) -> Verdict | None:
-        costs, measured = self._costs(), model.latest_window(self._model)
-        if costs is None or measured is None:
+        """On the settings that were measured, so that a resize at the very end does not void it."""
+        measured, run = model.latest_window(self._model), self._model.evidence.run
+        if measured is None or run is None or not measured.steps:
             return None
-        found = explain.judge(costs, self._budget, self._model.lessons.bounds, self._enabled)
-        return replace(found, window=measured)
+        costs = measure(measured, run, self._budget)
+        return explain.judge(costs, self._budget, self._model.lessons.bounds, self._enabled)
 
     def _costs(self) -> Costs | None:
         costs = model.latest_costs(self._model, self._budget)

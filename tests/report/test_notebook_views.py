@@ -6,6 +6,9 @@ from profiles import HOSTILE
 from support import numbers
 
 import mdpipe as ds
+from mdpipe._plan.graph import Settings, make_plan
+from mdpipe._plan.placement import distributed, place
+from mdpipe.dataset import _display
 
 
 def shown(value):
@@ -57,3 +60,11 @@ def test_stats_is_a_table_and_a_flat_dict(backend):
     assert (flat["mdpipe/steps"], flat["mdpipe/BatchOp_2/rows"], flat["mdpipe/bad_rows"]) == (4, 4, 0)
     assert all(re.fullmatch(r"[\w/]+", key) and type(value) in (int, float) for key, value in flat.items())
     assert not any("pid" in key for key in flat) and stats.as_flat_dict("")["steps"] == 4
+
+
+def test_a_pools_caption_names_the_remote_ops_that_run_inside_it():
+    root = distributed(numbers(8).map(np.negative).batch(2)._node, "")
+    plan, _ = place(*make_plan(root, Settings(), 1))
+    assert _display.stage_captions(root, plan) == (
+        "batch_size=2; runs GeneratorOp(ID:4): column_names='x'; runs MapOp(ID:3): negative",
+    )

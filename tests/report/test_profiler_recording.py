@@ -33,7 +33,7 @@ def test_a_tuned_run_gives_the_verdict_the_decisions_and_settings_that_run(tmp_p
 
     (pipeline,) = saved.load(profiler.samples_path).pipelines
     assert pipeline.whole().steps == stats.steps
-    assert pipeline.verdict.op == SLOW_OP and pipeline.verdict.text in iterator.explain()
+    assert pipeline.verdict.op == SLOW_OP and pipeline.verdict.text.startswith("Data is the bottleneck: ")
     assert pipeline.captions[SLOW_OP] == "fetch"
     logged = [record.getMessage() for record in caplog.records]
     grown = next(each for each in pipeline.decisions if each.setting == "num_parallel_workers")
