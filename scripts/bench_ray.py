@@ -13,7 +13,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description="Measure mdpipe beside Ray Data, on two loopback nodes.")
     add = parser.add_argument
     add("--rounds", type=int, default=3, help="turns that each loader gets on a workload (default: 3)")
-    add("--seconds", type=float, default=3, help="length of a turn (default: 3)")
+    add("--seconds", type=float, default=2.5, help="length of a turn (default: 2.5)")
     add("--envs", type=Path, default=options.default_envs(), metavar="DIR", help="as for bench.py")
     add("--python", help="a Python that has ray[data] and mdpipe's needs, in place of a new environment")
     add("--page", type=Path, default=environments.REPOSITORY / "docs" / "ray.md", help="the page to update")

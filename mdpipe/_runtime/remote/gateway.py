@@ -22,6 +22,7 @@ def _serve(channel: Channel, segment_fd: int) -> None:
         with lock:
             channel.send(message)
 
+    # This thread never sends, or it and the template could each wait for the other to read.
     cluster = shipment = None
     while True:
         message = channel.receive()
@@ -38,7 +39,6 @@ def _serve(channel: Channel, segment_fd: int) -> None:
             del cluster.held[message.number]
         else:
             proxy = Proxy(cluster, shipment, message, channel.fds.popleft(), segment_fd, tell)
-            tell(messages.Spawned(message.seat, None))
             threading.Thread(target=proxy.serve, daemon=True).start()
 
 

@@ -84,6 +84,7 @@ class Proxy:
         self._slot_wait_s = 0.0
 
     def serve(self) -> None:
+        self._tell(messages.Spawned(self._spawn.seat, None))
         cause = "was stopped"
         deaths = () if self._ray is None else (self._ray.exceptions.RayError,)
         try:
