@@ -168,7 +168,7 @@ class LocalBackend(Backend):
             pass  # the supervisor is dead, and there is nothing to ask it
         finally:
             connection.close(at_once=result is None)
-            ops = tuple(replace(op, pids=(), shared_bytes=0) for op in self._stats.ops)
+            ops = tuple(replace(op, pids=(), actors=(), shared_bytes=0) for op in self._stats.ops)
             self._stats = replace(self._stats, ops=ops, shared_bytes=0)
         if result is not None:
             self._finished(*result)

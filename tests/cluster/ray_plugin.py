@@ -26,6 +26,10 @@ def pytest_collection_modifyitems(items):
     ]
     shared = [item for item in shared if everything or item.originalname in REPRESENTATIVE]
     assert not shared or everything or {item.originalname for item in shared} == REPRESENTATIVE
+    for item in shared:
+        if item.originalname == "test_a_spent_iterator_is_an_error_not_an_empty_epoch":
+            reason = "a generator object cannot leave its process"
+            item.add_marker(pytest.mark.xfail(reason=reason, raises=ds.PipelineError, strict=True))
     items[:] = shared + [item for item in items if item.path.name == "ray_cases.py"]
 
 
