@@ -35,7 +35,7 @@ from support import alive, debug_mode, leftovers, plain, wait_until
 EPOCHS = 2
 HANG_S = 120
 KILLS_PER_ITEM = 3  # a pipeline that is killed again and again before it gives anything ends in an error
-KILLS_PER_PIPELINE = 20
+KILLS_PER_PIPELINE = 120  # at most; a short run spreads its few over a whole pipeline
 DISTURBANCES_PER_PIPELINE = 8
 
 
@@ -100,6 +100,12 @@ def configure(chance: random.Random) -> ds.Dataset:
     return dataset.map(heavy).take(300) if chance.random() < 0.5 else dataset
 
 
+def cuts_a_stateful_map_short(dataset: ds.Dataset) -> bool:
+    """Such a map also sees the rows prefetched past the cut, so its later state depends on timing."""
+    cuts = [node for node in dataset._node.walk() if node.label in ("TakeOp", "ZipOp", "MixOp")]
+    return any(below.stateful for cut in cuts for below in cut.walk())
+
+
 def start(dataset: ds.Dataset) -> Any:
     return dataset.create_tuple_iterator(output_numpy=True)
 
@@ -122,9 +128,12 @@ def disturb(dataset: ds.Dataset, iterator: Any, chance: random.Random, tally: Co
     return iterator
 
 
-def run_pipeline(seed: int, tally: Counter[str]) -> None:
+def run_pipeline(seed: int, most_kills: int, tally: Counter[str]) -> None:
     chance = random.Random(seed)
     dataset = configure(chance)
+    if cuts_a_stateful_map_short(dataset):
+        tally["pipelines left out"] += 1
+        return
     try:
         with debug_mode(), start(dataset) as iterator:
             expected = [item for _ in range(EPOCHS) for item in [*map(plain, iterator), None]]
@@ -139,7 +148,7 @@ def run_pipeline(seed: int, tally: Counter[str]) -> None:
     try:
         for step, wanted in enumerate(expected):
             faulthandler.dump_traceback_later(HANG_S, exit=True)
-            if chance.random() < KILLS_PER_PIPELINE / 2 / len(expected):
+            if chance.random() < most_kills / 2 / len(expected):
                 fire.credit = chance.randint(1, KILLS_PER_ITEM)
             if chance.random() < DISTURBANCES_PER_PIPELINE / len(expected):
                 iterator = disturb(dataset, iterator, chance, tally)
@@ -170,7 +179,7 @@ def main() -> None:
     tally: Counter[str] = Counter()
     for seed in count(options.seed):
         print(f"pipeline --seed {seed}, after {kills(tally)} kills", file=sys.stderr)
-        run_pipeline(seed, tally)
+        run_pipeline(seed, min(KILLS_PER_PIPELINE, options.kills), tally)
         if kills(tally) >= options.kills:
             break
     print(json.dumps(dict(sorted(tally.items()))))

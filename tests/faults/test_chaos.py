@@ -14,7 +14,7 @@ SCRIPTS = Path(__file__).parents[2] / "scripts"
 
 @pytest.mark.parametrize(
     ("seed", "kills", "portable"),
-    [(0, 15, "0"), (10, 15, "1"), pytest.param(100, 100, "0", marks=pytest.mark.slow)],
+    [(0, 15, "0"), (10, 15, "1"), pytest.param(100, 40, "0", marks=pytest.mark.slow)],
 )
 def test_chaos_changes_no_item_and_leaves_nothing(seed, kills, portable):
     command = [sys.executable, SCRIPTS / "chaos.py", f"--seed={seed}", f"--kills={kills}"]

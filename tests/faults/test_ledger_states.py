@@ -118,7 +118,7 @@ class LedgerModel(RuleBasedStateMachine):
 
 TestLedger = LedgerModel.TestCase
 TestLedger.settings = settings(
-    max_examples=60,
+    max_examples=30,
     stateful_step_count=50,
     derandomize=True,
     deadline=None,

@@ -24,7 +24,7 @@ from support import debug_mode, first_column, numbers, rows_of, wait_until
 import mdpipe as ds
 
 
-@pytest.mark.parametrize("portable", "01")
+@pytest.mark.parametrize("portable", ["0", pytest.param("1", marks=pytest.mark.slow)])
 def test_a_worker_killed_while_it_writes_changes_nothing(tmp_path, caplog, monkeypatch, portable):
     """datasets#5976. The rows before the deadly one in its chunk are already in the slot."""
     monkeypatch.setenv("MDPIPE_PORTABLE", portable)

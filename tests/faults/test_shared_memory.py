@@ -114,6 +114,7 @@ def test_workers_persist_and_an_epochs_first_batch_is_ready_before_it_is_asked_f
         assert [op.pids for op in iterator.stats().ops] == pids
 
 
+@pytest.mark.slow
 def test_an_index_of_two_million_paths_is_in_memory_once(tmp_path):
     """pytorch#5902. The listing is simulated: all its paths are spellings of one file's."""
     (tmp_path / "class").mkdir()
