@@ -22,7 +22,7 @@ CHECKS = {
         ("test_under_trainers.py", "test_huggingface_source.py"),
     ),
     "jax": (("jax",), ("test_under_jax.py",)),
-    "mindspore": (("mindspore==2.10.0", "numpy<2"), ("test_under_mindspore.py",)),
+    "mindspore": (("mindspore==2.10.0", "numpy<2", "pyarrow<23"), ("test_under_mindspore.py",)),
     "torchvision": (("torchvision", "albumentations"), ("test_loader_behaviour.py", "-k", "transforms_draw")),
 }
 

@@ -30,6 +30,7 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
     """
 
     __module__ = "mdpipe.torch"
+    _iterator: Any
 
     def __init__(
         self,
