@@ -74,16 +74,18 @@ def measure(folder, rows):
     steps = rows * (SHORTEST + LONGEST) // 2 // (LENGTH * BATCH)
     with stream.create_tuple_iterator(output_numpy=True) as batches:
         next(batches)
-        (peak, first_cpu_s), began, sampling_s = usage(), time.perf_counter(), 0.0
+        memory, first_cpu_s, began, sampling_s = [], usage()[1], time.perf_counter(), 0.0
         for step in range(steps):
             assert next(batches)[0].shape == (BATCH, LENGTH)
             if step % max(1, steps // SAMPLES) == 0:
                 before = time.thread_time()
-                peak = max(peak, usage()[0])
+                memory.append(usage()[0] / 2**20)
                 sampling_s += time.thread_time() - before
         wall_s, cpu_s = time.perf_counter() - began, usage()[1] - first_cpu_s - sampling_s
         state = len(json.dumps(batches.state_dict()))
-    return {"peak MiB": peak / 2**20, "wall s": wall_s, "CPU s": cpu_s, "state KiB": state / 1024}
+    fifths = " ".join(f"{part.max():.0f}" for part in np.array_split(memory, 5))
+    print(f"{rows:,} rows: {wall_s:.1f} s; peak MiB in each fifth: {fifths}", file=sys.stderr)
+    return {"peak MiB": max(memory), "wall s": wall_s, "CPU s": cpu_s, "state KiB": state / 1024}
 
 
 def main():
