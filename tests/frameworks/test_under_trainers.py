@@ -1,6 +1,8 @@
 """Lightning and Accelerate, with only the loader changed. Run by scripts/check_frameworks.py."""
 
 import ctypes
+import os
+from unittest import mock
 
 import pytest
 
@@ -72,15 +74,17 @@ def test_lightning_trains_and_goes_on_from_an_epochs_checkpoint(tmp_path):
 
 
 def test_lightning_goes_on_from_within_an_epoch(tmp_path):
-    model, first = Classifier(), trainer(tmp_path, 1, max_steps=3)
-    first.fit(model, loader())
-    first.save_checkpoint(tmp_path / "three.ckpt")
+    model = Classifier()
+    saver = lightning.pytorch.callbacks.ModelCheckpoint(tmp_path, "three", every_n_train_steps=3)
+    trainer(tmp_path, 1, max_steps=3, callbacks=[saver]).fit(model, loader())
     resumed = Classifier()
     trainer(tmp_path, 1).fit(resumed, loader(), ckpt_path=tmp_path / "three.ckpt")
     assert sorted(model.rows + resumed.rows) == list(range(256))
 
 
+@mock.patch.dict(os.environ, GLOO_SOCKET_IFNAME="lo")  # this also undoes what Lightning sets there
 def test_lightning_rebuilds_it_with_a_distributed_sampler(tmp_path):
+    torch.distributed.init_process_group("gloo", f"file://{tmp_path}/store", rank=0, world_size=1)
     model, distributed = Classifier(), trainer(tmp_path, 3, strategy="ddp", devices=1)
     distributed.fit(model, loader(persistent_workers=True))
     torch.distributed.destroy_process_group()
