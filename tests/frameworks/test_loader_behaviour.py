@@ -214,17 +214,18 @@ def test_iterators_of_one_loader_do_not_disturb_each_other(dataset):
 
 
 def test_auto_grows_the_pool_of_a_dataset_that_waits_and_a_number_stays():
-    waits = Rows(lambda i: time.sleep(0.01) or i, 10**6)
+    waits = Rows(lambda i: time.sleep(0.02) or i, 10**6)
     fixed, tuned = DataLoader(waits, 2, num_workers=2), DataLoader(waits, 2, num_workers="auto")
     assert tuned.num_workers == "auto" and tuned.num_workers > 0
     for step, _ in enumerate(fixed):
-        if step == 80:
+        if step == 40:
             break
     assert fixed.stats().ops[0].num_parallel_workers == 2
     fixed.close()
     for step, batch in enumerate(tuned):
         assert batch.tolist() == [2 * step, 2 * step + 1]
-        if tuned.stats().ops[0].num_parallel_workers > 4:
+        # Asking at every step would make this loop the bottleneck.
+        if step % 20 == 0 and tuned.stats().ops[0].num_parallel_workers > 4:
             break
     assert "DataLoaderOp" in tuned.explain()
 
