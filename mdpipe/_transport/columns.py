@@ -43,7 +43,7 @@ class Dense:
         if array.ndim > 1:
             return array
         if len(array) > 16 and array.flags.carray:  # three times as fast as indexing
-            return list(np.nditer(array, op_flags=[["readwrite"]]))
+            return list(np.nditer(array, op_flags=["readwrite"]))
         return [array[row, ...] for row in range(len(array))]
 
     def copies(self) -> Iterable[Any]:

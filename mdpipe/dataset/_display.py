@@ -17,7 +17,7 @@ _MAX_ITEMS = 12
 _MAX_TEXT = 120
 _MAX_CAPTION = 400
 _UNNAMED = ("operations", "predicate", "func", "dataset_dir", "dataset_files", "source")
-_UNSHOWN = ("num_parallel_workers", "data", "op_type")
+_UNSHOWN = ("num_parallel_workers", "data", "op_type", "changes")
 
 
 def caption(node: Node) -> str:
