@@ -19,6 +19,7 @@ _ABANDONED_GRACE_S = 2.0
 _STACK_WAIT_S = 0.1
 _MAX_STACK_BYTES = 16 << 10
 _CRASH = "Fatal Python error"  # how faulthandler begins
+_CRASH_SIGNALS = ("SIGSEGV", "SIGBUS", "SIGABRT", "SIGFPE", "SIGILL")
 
 
 class Watchdog:
@@ -51,14 +52,15 @@ class Watchdog:
             )
         row = index if key or (wanted and node.kind is Kind.BLOCKS) else None
         epoch = None if task is None else task.stream.pass_id[0]
-        return key, Failure(node.name, cause, row, epoch=epoch, traceback=self._crash_stack())
+        stack = self._crash_stack() if exit_cause.endswith(_CRASH_SIGNALS) else ""
+        return key, Failure(node.name, cause, row, epoch=epoch, traceback=stack)
 
     def _crash_stack(self) -> str:
+        """The latest. It stays in the file, since another worker may have crashed at the same time."""
         start = max(0, os.fstat(self._stack_fd).st_size - _MAX_STACK_BYTES)
         text = os.pread(self._stack_fd, _MAX_STACK_BYTES, start).decode(errors="replace")
         if _CRASH not in text:
             return ""
-        os.ftruncate(self._stack_fd, 0)
         return text[text.rindex(_CRASH) :].partition("\nExtension modules")[0]
 
     def blame(self, worker: Worker, task: Task, key: int, failure: Failure) -> bool:
