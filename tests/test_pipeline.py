@@ -36,6 +36,15 @@ def cifar(tmp_path):
     return tmp_path
 
 
+def test_workers_give_way_to_the_trainer_and_the_supervisor():
+    own = os.nice(0)
+    dataset = numbers(8).map(lambda x: os.nice(0)).batch(4)
+    with dataset.create_tuple_iterator(output_numpy=True) as iterator:
+        assert set(next(iterator)[0].ravel().tolist()) == {min(own + 5, 19)}
+        assert psutil.Process(iterator.stats().supervisor_pid).nice() == own
+    assert os.nice(0) == own
+
+
 def segment_path(iterator):
     pid = iterator.stats().supervisor_pid
     paths = [f"/proc/{pid}/fd/{fd}" for fd in os.listdir(f"/proc/{pid}/fd")]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import os
 import signal
@@ -23,6 +24,7 @@ from mdpipe._transport.channel import Channel, Closed
 from mdpipe._transport.mapping import Mappings
 from mdpipe._transport.writer import SlotWriter, open_block
 
+NICENESS = 5  # on Linux, a third of the weight of the trainer and the supervisor
 _PR_SET_PDEATHSIG = 1
 _PR_SET_NAME = 15
 
@@ -84,6 +86,9 @@ class _Worker:
 
 
 def main(plan: Plan, ops: Sequence[Op], spawn: messages.Spawn, fd: int, segment_fd: int) -> None:
+    # A worker has a ring's worth of slack and the trainer none, so a burst of work must not take its core.
+    with contextlib.suppress(OSError):  # a sandbox may forbid it
+        os.nice(NICENESS)
     node = plan.stages[spawn.stage]
     channel = Channel(socket.socket(fileno=fd), messages.ALL)
     os.register_at_fork(after_in_child=channel.socket.close)  # user code may start processes
