@@ -2,8 +2,9 @@
 
     python scripts/simulator.py [--pipelines 200] [--seed N]
 
-It follows every chunk through a chain of pools. A chunk computes, sharing the cores equally with all else
-that computes, and then waits. Results leave a ring in order, and a full ring stops its pool.
+It follows every chunk through a chain of pools. A chunk computes, waits, and then queues for the supervisor.
+All that computes shares the cores by the kernel's weights. The runtime's own code sizes the chunks, but for
+the batch op's, which are one batch each. Results leave a ring in order, and a full ring stops its pool.
 """
 
 from __future__ import annotations
@@ -13,17 +14,19 @@ import heapq
 import itertools
 import math
 import random
-from collections import Counter, deque
+from collections import defaultdict, deque
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 from mdpipe._metrics.window import Budget, OpWindow, Window
-from mdpipe._tune import Action, Line, Tuner, gauges
+from mdpipe._plan import graph, stages, work
+from mdpipe._runtime.chunking import Chunker, chunk_ceiling
+from mdpipe._runtime.worker import NICENESS
+from mdpipe._tune import Action, Line, Tuner
+from mdpipe._tune.costs import HOP_S
 
-CHUNK_S = 4e-3
-CHUNK_BYTES = 8 * 2**20
-GAP_S = 100e-6  # between a worker's chunks
-SUPERVISOR_S = 60e-6  # CPU time for a chunk
+WEIGHTS = {0: 1024, 5: 335}  # by niceness: sched_prio_to_weight in Linux
 FORK_S = 6e-3
 INTERVAL_S = 0.1
 
@@ -59,13 +62,32 @@ class _Pool:
     name: str
     started: int
     cold: int
+    stage: stages.Stage
+    chunker: Chunker
+    position: int = 0  # rows given out so far
     busy: int = 0
     waiting: int = 0
-    gathered: int = 0  # rows of the batch op's next batch
+    gathered: int = 0  # rows of its next chunk
     ready: deque[int] = field(default_factory=deque)  # the rows left in each slot
     flight: deque[list[int]] = field(default_factory=deque)  # [rows, finished], oldest first
     changed_s: float = 0.0
-    totals: Counter[str] = field(default_factory=Counter)
+    totals: dict[str, Any] = field(default_factory=lambda: defaultdict(int))
+
+
+@dataclass
+class _Tasks:
+    """Those of one weight that want a core."""
+
+    due: list[tuple[float, int, Callable[[], None]]] = field(default_factory=list)  # a heap, by progress
+    progress_s: float = 0.0  # the CPU time given so far to a task that always computes
+
+
+def speeds(cores: float, hosts: int, workers: int) -> tuple[float, float]:
+    """The share of a core that the trainer or the supervisor gets, and that a worker gets."""
+    if hosts + workers <= cores:
+        return 1.0, 1.0
+    host = min(1.0, cores / (hosts + workers * WEIGHTS[NICENESS] / WEIGHTS[0]))
+    return host, (cores - hosts * host) / workers if workers else 1.0
 
 
 class Simulation:
@@ -90,16 +112,16 @@ class Simulation:
         self.lines: list[Line] = []
         names = ["MapOp"] * len(ops) + ["BatchOp"]
         self._pools = [
-            _Pool(op, f"{kind}(ID:{len(self.ops) + 1 - index})", op.workers, op.workers)
+            self._pool(op, f"{kind}(ID:{len(self.ops) + 1 - index})")
             for index, (kind, op) in enumerate(zip(names, self.ops))
         ]
         self._cores = machine_cores or budget.cores
         self.noise, self._random = noise, random.Random(seed)
         self._order = itertools.count()
         self._timers: list[tuple[float, int, Callable[[], None]]] = []
-        self._computing: list[tuple[float, int, Callable[[], None]]] = []
-        self._progress_s = 0.0  # the CPU time given so far to a task that always computes
-        self._totals: Counter[str] = Counter()
+        self._hosts, self._workers = _Tasks(), _Tasks()
+        self._hops: deque[Callable[[], None]] = deque()  # the supervisor's queue
+        self._totals: dict[str, Any] = defaultdict(int)
         self._opened_s, self._epoch, self._epoch_steps = 0.0, 0, 0
         self._starved_since: float | None = 0.0
         self._after(INTERVAL_S, self._tick)
@@ -108,17 +130,20 @@ class Simulation:
     def run(self, seconds: float) -> list[Window]:
         """Go on for `seconds`, and return the windows that closed meanwhile."""
         end_s, first = self.now_s + seconds, len(self.windows)
+        hosts, workers, timers = self._hosts, self._workers, self._timers
         while True:
-            speed = min(1.0, self._cores / (len(self._computing) or 1))
-            computed_s = math.inf
-            if self._computing:
-                computed_s = self.now_s + (self._computing[0][0] - self._progress_s) / speed
-            next_s = min(computed_s, self._timers[0][0], end_s)
-            self._progress_s += (next_s - self.now_s) * speed
+            host, worker = speeds(self._cores, len(hosts.due), len(workers.due))
+            next_s, due = timers[0][0], timers
+            for tasks, speed in ((hosts, host), (workers, worker)):
+                if tasks.due and (at_s := self.now_s + (tasks.due[0][0] - tasks.progress_s) / speed) < next_s:
+                    next_s, due = at_s, tasks.due
+            next_s = min(next_s, end_s)
+            hosts.progress_s += (next_s - self.now_s) * host
+            workers.progress_s += (next_s - self.now_s) * worker
             self.now_s = next_s
-            if next_s == end_s:
+            if next_s >= end_s:
                 return self.windows[first:]
-            heapq.heappop(self._computing if next_s == computed_s else self._timers)[2]()
+            heapq.heappop(due)[2]()
 
     def optimum(self) -> float:
         """Steps a second that no settings can beat, from the true costs and with free hand-overs."""
@@ -133,25 +158,35 @@ class Simulation:
     def _after(self, seconds: float, then: Callable[[], None]) -> None:
         heapq.heappush(self._timers, (self.now_s + seconds, next(self._order), then))
 
-    def _compute(self, seconds: float, then: Callable[[], None]) -> None:
-        heapq.heappush(self._computing, (self._progress_s + seconds, next(self._order), then))
+    def _compute(self, tasks: _Tasks, seconds: float, then: Callable[[], None]) -> None:
+        heapq.heappush(tasks.due, (tasks.progress_s + seconds, next(self._order), then))
+
+    def _hop(self, then: Callable[[], None]) -> None:
+        self._hops.append(then)
+        if len(self._hops) == 1:
+            self._compute(self._hosts, HOP_S, self._hopped)
+
+    def _hopped(self) -> None:
+        self._totals["supervisor_cpu_s"] += HOP_S
+        then = self._hops.popleft()
+        if self._hops:
+            self._compute(self._hosts, HOP_S, self._hopped)
+        then()
 
     def _jitter(self) -> float:
-        return self._random.lognormvariate(-(self.noise**2) / 2, self.noise) if self.noise else 1.0
+        return math.exp(self._random.gauss(-(self.noise**2) / 2, self.noise)) if self.noise else 1.0
 
-    def _chunk_rows(self, op: Op) -> int:
-        batch = self.trainer.batch
-        if op is self.ops[-1]:
-            return batch
-        rows = max(CHUNK_S, gauges.pool_chunk_s(op.workers)) / (op.cpu_s + op.wait_s)
-        rows = max(1.0, min(rows, CHUNK_BYTES / (op.row_bytes or 1)))
-        if rows >= batch:
-            return batch * min(64, int(rows / batch))
-        return next(size for size in range(int(rows), 0, -1) if batch % size == 0)
+    def _pool(self, op: Op, name: str) -> _Pool:
+        node = graph.Node(graph.Kind.GROUPS, name, align=self.trainer.batch)
+        stage = stages.Stage(node, graph.Settings(), lambda chunk: None)
+        chunker = Chunker(stage)
+        chunker.ceiling_bytes = chunk_ceiling(self.budget.memory_bytes, len(self.ops))
+        return _Pool(op, name, op.workers, op.workers, stage, chunker)
 
     def _account(self, pool: _Pool) -> None:
-        pool.totals["occupancy"] += len(pool.ready) * (self.now_s - pool.changed_s)
-        if not pool.ready:
+        if pool.ready:
+            pool.totals["occupancy"] += len(pool.ready) * (self.now_s - pool.changed_s)
+        else:
             pool.totals["empty_s"] += self.now_s - pool.changed_s
         pool.changed_s = self.now_s
 
@@ -170,17 +205,17 @@ class Simulation:
 
     def _dispatch(self, index: int) -> None:
         pool = self._pools[index]
-        while pool.busy < min(pool.op.workers, pool.started) and len(pool.ready) < pool.op.depth:
-            if index and not self._pools[index - 1].ready:
-                return
-            rows = self._chunk_rows(pool.op)
-            if pool is self._pools[-1]:
-                pool.gathered += self._take(index - 1, rows - pool.gathered)
-                if pool.gathered < rows:
+        while pool.busy < pool.started and pool.busy < pool.op.workers and len(pool.ready) < pool.op.depth:
+            batch = self.trainer.batch
+            rows = batch if pool is self._pools[-1] else pool.stage.units_from(pool.position)
+            if index:
+                if pool.gathered < rows and self._pools[index - 1].ready:
+                    pool.gathered += self._take(index - 1, rows - pool.gathered)
+                if pool.gathered < rows:  # a short chunk must end where a batch does
+                    rows = pool.gathered - (pool.position + pool.gathered) % batch
+                if rows <= 0:
                     return
-                pool.gathered = 0
-            elif index:
-                rows = self._take(index - 1, rows)
+                pool.gathered -= rows
             self._work(index, rows)
 
     def _work(self, index: int, rows: int) -> None:
@@ -188,13 +223,22 @@ class Simulation:
         op, chunk, cold = pool.op, [rows, 0], pool.cold > 0
         pool.busy, pool.cold = pool.busy + 1, pool.cold - cold
         pool.flight.append(chunk)
+        pool.position += rows
         cpu_s = rows * op.cpu_s * jitter + cold * op.warm_up_s
 
         def computed() -> None:
             pool.waiting += 1
-            delay_s = (self.now_s - began_s) * cpu_s / (cpu_s + SUPERVISOR_S) - cpu_s
+            delay_s = max(0.0, self.now_s - began_s - cpu_s)
             wait_s = rows * op.wait_s * jitter * max(1.0, pool.waiting / op.served)
-            self._after(wait_s + GAP_S - SUPERVISOR_S, lambda: finished(delay_s, cpu_s + delay_s + wait_s))
+            if wait_s:
+                self._after(wait_s, lambda: waited(delay_s))
+            else:
+                waited(delay_s)
+
+        def waited(delay_s: float) -> None:
+            pool.waiting -= 1
+            busy_s = self.now_s - began_s
+            self._hop(lambda: finished(delay_s, busy_s))
 
         def finished(delay_s: float, busy_s: float) -> None:
             totals = pool.totals
@@ -204,8 +248,13 @@ class Simulation:
                 totals[prefix + "busy_s"] += busy_s
                 totals[prefix + "cpu_s"] += cpu_s
             totals["run_delay_s"] += delay_s
-            self._totals["supervisor_cpu_s"] += SUPERVISOR_S
-            pool.busy, pool.waiting, chunk[1] = pool.busy - 1, pool.waiting - 1, 1
+            if not cold or not pool.chunker.slot_bytes:
+                nbytes = rows * op.row_bytes
+                outcome = work.Outcome(
+                    [], rows, busy_s=busy_s, cpu_s=cpu_s, written_bytes=nbytes, delay_s=delay_s
+                )
+                pool.chunker.observe(outcome, rows, nbytes, op.workers, self.now_s)
+            pool.busy, chunk[1] = pool.busy - 1, 1
             self._account(pool)
             while pool.flight and pool.flight[0][1]:
                 pool.ready.append(pool.flight.popleft()[0])
@@ -215,7 +264,7 @@ class Simulation:
                 self._step()
             self._dispatch(index)
 
-        self._compute(cpu_s + SUPERVISOR_S, computed)
+        self._compute(self._workers, cpu_s, computed)
 
     def _step(self) -> None:
         if self._starved_since is None:
@@ -228,8 +277,9 @@ class Simulation:
         cpu_s, wait_s = (
             seconds * self._jitter() ** 0.3 for seconds in (self.trainer.cpu_s, self.trainer.wait_s)
         )
-        self._totals.update(steps=1, trainer_cpu_s=cpu_s)
-        self._compute(cpu_s, lambda: self._after(wait_s, self._stepped))
+        self._totals["steps"] += 1
+        self._totals["trainer_cpu_s"] += cpu_s
+        self._compute(self._hosts, cpu_s, lambda: self._after(wait_s, self._stepped))
 
     def _stepped(self) -> None:
         self._epoch_steps += 1
@@ -252,8 +302,8 @@ class Simulation:
         ops: list[OpWindow] = []
         for pool in self._pools:
             self._account(pool)
-            op, totals, pool.totals = pool.op, pool.totals, Counter()
-            empty_s, slot_bytes = totals.pop("empty_s", 0.0), self._chunk_rows(op) * op.row_bytes
+            op, totals, pool.totals = pool.op, pool.totals, defaultdict(int)
+            empty_s, slot_bytes = totals.pop("empty_s", 0.0), pool.chunker.slot_bytes
             totals["occupancy"] /= duration_s
             ops.append(
                 OpWindow(
@@ -276,7 +326,7 @@ class Simulation:
         window = replace(
             window, device_size=ops[-1].occupancy, device_capacity=ops[-1].depth, device_empty_s=empty_s
         )
-        self._opened_s, self._totals = self.now_s, Counter()
+        self._opened_s, self._totals = self.now_s, defaultdict(int)
         self.windows.append(window)
         if self.tuner:
             actions, lines = self.tuner.observe(window, self.budget)

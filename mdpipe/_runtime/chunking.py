@@ -9,6 +9,7 @@ from mdpipe._tune.gauges import pool_chunk_s
 CHUNK_S = 0.016  # a hop costs up to half a millisecond of CPU when its code is out of cache
 _REMOTE_CHUNK_S = 0.04  # a call through Ray costs about a millisecond
 _TARGET_BYTES = 16 << 20
+_MAX_CHUNK_BYTES = 256 << 20
 _MAX_UNITS = 16384
 _SUPPLY_S = 0.04  # a cheap op's chunk lasts its consumer about this long: more would only hold memory
 _PAUSE_S = 0.25  # a longer gap between chunks says nothing about the rate
@@ -17,6 +18,11 @@ _LARGE_ROW_BYTES = 32 << 10
 _MEMORY = 0.8  # how much of the past each chunk keeps
 _HEADERS_BYTES = 4096
 _SETTLING_CHUNKS, _REVIEW_EVERY = 32, 4  # after the first, sizes are reviewed this seldom, or on a surprise
+
+
+def chunk_ceiling(allowed_bytes: int, pools: int) -> int:
+    """The bytes of the largest chunk, so that every pool can have a few."""
+    return max(1, min(_MAX_CHUNK_BYTES, allowed_bytes // (4 * pools)))
 
 
 class Chunker:

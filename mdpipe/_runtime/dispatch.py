@@ -11,11 +11,10 @@ from mdpipe._plan.stages import Task
 from mdpipe._plan.streams import Chunk
 from mdpipe._plan.work import Held, Outcome
 from mdpipe._runtime import messages
+from mdpipe._runtime.chunking import chunk_ceiling
 from mdpipe._runtime.ledger import Extent, Ledger, slot_size
 from mdpipe._runtime.loop import Loop
 from mdpipe._runtime.pool import Pool, Worker
-
-_MAX_CHUNK_BYTES = 256 << 20
 
 
 class Dispatcher:
@@ -45,7 +44,7 @@ class Dispatcher:
         self.ring_bytes = ring_bytes = min(ring_bytes, allowed_bytes)
         slots = sum(pool.chunker.slot_bytes for pool in self.pools)
         self._prefetch_bytes = ring_bytes - min(ring_bytes // 2, max(ring_bytes // 4, 2 * slots))
-        ceiling_bytes = max(1, min(_MAX_CHUNK_BYTES, allowed_bytes // (4 * len(self.pools))))
+        ceiling_bytes = chunk_ceiling(allowed_bytes, len(self.pools))
         for pool in self.pools:
             pool.chunker.ceiling_bytes = ceiling_bytes
             pool.stage.max_bytes = min(pool.stage.max_bytes, ceiling_bytes)

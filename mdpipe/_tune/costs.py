@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from mdpipe._metrics.window import Budget, OpWindow, Window
 from mdpipe._tune import gauges
 
-_CHUNK_GAP_S = 100e-6  # a worker's round trip to the supervisor
+HOP_S = 120e-6  # the supervisor's CPU time for a chunk, during which the worker has no task
 _UNSAMPLED_WORKER_BYTES = 8 * 2**20
 _SATURATED = 0.8
 _STARVED = 0.25
@@ -39,7 +39,7 @@ class OpCost:
 
     @property
     def waits(self) -> bool:
-        return self.wait_s - _CHUNK_GAP_S * gauges.ratio(self.op.chunks, self.op.rows) > self.cpu_s
+        return self.wait_s - HOP_S * gauges.ratio(self.op.chunks, self.op.rows) > self.cpu_s
 
     @property
     def starved(self) -> bool:
@@ -100,7 +100,7 @@ def measure(window: Window, run: Window, budget: Budget) -> Costs:
             chunk_rows,
             warm=timed.rows > timed.cold_rows,
             activity=1.0 if used > 0.7 else used,
-            load=min(1.0, gauges.ratio(op.busy_s + op.chunks * _CHUNK_GAP_S, window.duration_s * op.workers)),
+            load=min(1.0, gauges.ratio(op.busy_s + op.chunks * HOP_S, window.duration_s * op.workers)),
             slot_bytes=_slot_bytes(whole, rows[op.name], chunk_rows, [costs[name] for name in op.inputs]),
         )
     return Costs(
@@ -131,7 +131,7 @@ def _row_times(op: OpWindow, stretch: float) -> tuple[float, float, float, float
         delay_s = min(off_core_s, cpu_s * max(0.0, stretch - 1))
     else:
         delay_s = min(off_core_s, op.run_delay_s * gauges.ratio(busy_s, op.busy_s))
-    wait_s = off_core_s - delay_s + chunks * _CHUNK_GAP_S
+    wait_s = off_core_s - delay_s + chunks * HOP_S
     return max(0.0, cpu_s) / rows, wait_s / rows, delay_s / rows, gauges.ratio(rows, chunks)
 
 

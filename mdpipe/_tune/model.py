@@ -26,6 +26,7 @@ class State:
     costs: Costs | None = None  # as last judged
     judged_s: float = 0.0
     doubted: bool = False  # a move was put off once, because costs were changing
+    settled: bool = False  # ample evidence called for no move, so the next needs a stronger reason
 
 
 def decide(state: State, window: Window, budget: Budget) -> tuple[State, list[Action]]:
@@ -39,7 +40,7 @@ def decide(state: State, window: Window, budget: Budget) -> tuple[State, list[Ac
 def watch(state: State, window: Window) -> State:
     """Take a window in without acting on it."""
     if settings_of(window) != state.evidence.settings:  # resized by hand: there is no move of ours to check
-        state = replace(state, trial=None, doubted=False)
+        state = replace(state, trial=None, doubted=False, settled=False)
     return replace(state, evidence=state.evidence.add(window, state.between_epochs))
 
 
@@ -114,16 +115,16 @@ def _judge(state: State, window: Window, budget: Budget) -> tuple[State, list[Ac
     if solid:
         state = replace(state, lessons=state.lessons.current(costs))
 
-    actions, trial = _propose(costs, budget, state.lessons, solid, ample)
+    actions, trial = _propose(costs, budget, state, solid, ample)
     if not actions:
-        return replace(state, doubted=state.doubted and not solid), []
+        return replace(state, doubted=state.doubted and not solid, settled=state.settled or ample), []
     # A move on costs that changed in mid-evidence would be wrong, and so would its check.
     late = _tail(samples, len(samples) // 3 if state.between_epochs else 1)
     if not state.doubted and len(late) < len(samples):
         early_costs = measure(merge(samples[: -len(late)]), run, budget)
         late_costs = measure(merge(late), run, budget)
         if state.between_epochs and trials.drifted(early_costs, late_costs):
-            actions, trial = _propose(late_costs, budget, state.lessons, solid, ample)
+            actions, trial = _propose(late_costs, budget, state, solid, ample)
         elif not state.between_epochs and trials.drifted(early_costs, late_costs, factor=_SLIGHT_DRIFT):
             evidence = replace(state.evidence, samples=tuple(late))
             return replace(state, evidence=evidence, doubted=True), []
@@ -131,20 +132,22 @@ def _judge(state: State, window: Window, budget: Budget) -> tuple[State, list[Ac
 
 
 def _propose(
-    costs: Costs, budget: Budget, lessons: Lessons, solid: bool, ample: bool
+    costs: Costs, budget: Budget, state: State, solid: bool, ample: bool
 ) -> tuple[list[Action], Trial | None]:
-    plan = sizing.plan(costs, budget, lessons.bounds)
+    bounds, settled = state.lessons.bounds, state.settled
+    plan = sizing.plan(costs, budget, bounds)
     if budget.strict_cores and costs.cores_used > 1.03 * budget.cores:
         reason = f"the job uses {costs.cores_used:.1f} cores, and the budget is {budget.cores:.3g}"
         if actions := moves.squeeze(costs, plan.settings, reason):
             return actions, None
     gain = min(plan.limit.rate, sizing.capacity(costs, plan.settings)) / costs.rate - 1
     gross = moves.supply(plan, settings_of(costs.window)) < _GROSS_SUPPLY
-    if (solid or gross) and (actions := moves.resize(costs, budget, plan)):
+    if (solid or gross) and (actions := moves.resize(costs, budget, plan, settled)):
         return actions, Trial("resize", tuple(actions), costs, gain)
-    if ample and (actions := moves.probe(costs, budget, plan, lessons.bounds)):
+    if ample and (actions := moves.probe(costs, budget, plan, bounds)):
         return actions, Trial("probe", tuple(actions), costs)
-    if (ample or (solid and costs.waited < moves.NOTICED_WAIT)) and (actions := moves.give_back(costs, plan)):
+    sure = ample or (solid and costs.waited < moves.NOTICED_WAIT)
+    if sure and (actions := moves.give_back(costs, plan, settled)):
         return actions, Trial("give back", tuple(actions), costs)
     return [], None
 
@@ -154,7 +157,7 @@ def moved(state: State, actions: list[Action], trial: Trial | None = None) -> St
     if not actions:
         return state
     evidence = state.evidence.restarted({**(state.evidence.settings or {}), **_targets(actions)})
-    return replace(state, evidence=evidence, trial=trial, doubted=False, judged_s=0.0)
+    return replace(state, evidence=evidence, trial=trial, doubted=False, settled=False, judged_s=0.0)
 
 
 def _targets(actions: Sequence[Action]) -> Settings:

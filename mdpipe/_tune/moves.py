@@ -16,9 +16,11 @@ NOTICED_WAIT = 0.015
 _KEPT_SURPLUS = 1.18  # on top of the headroom, so that noise does not cut a pool
 _STRETCHED_SURPLUS = 1.4
 _KEPT_DEPTH = 1.4
-_BUSY_POOL = 0.8
+_SETTLED_MARGIN = 1.1  # or noise would in time carry a pool that is near the line over it
+BUSY_POOL = 0.8
 _FULL_MACHINE = 0.93
 _NEAR_LIMIT = 0.95
+_AT_LIMIT = 0.97
 _DEPTH_FACTOR = 3
 
 
@@ -27,10 +29,12 @@ def supply(plan: Plan, settings: Settings) -> float:
     return min(min(1.0, settings[name, WORKERS] / need) if need else 1.0 for name, need in plan.needs.items())
 
 
-def resize(costs: Costs, budget: Budget, plan: Plan) -> list[Action]:
+def resize(costs: Costs, budget: Budget, plan: Plan, settled: bool) -> list[Action]:
     """Size every pool for the rate that can be reached."""
-    now = settings_of(costs.window)
-    if costs.waited < NOTICED_WAIT or supply(plan, now) > 0.95 * supply(plan, plan.settings):
+    now, enough = settings_of(costs.window), 0.9 if settled else 0.95
+    if costs.waited < NOTICED_WAIT or supply(plan, now) > enough * supply(plan, plan.settings):
+        return []
+    if plan.limit.cause == "cores" and costs.rate > _AT_LIMIT * plan.limit.rate:
         return []
     calm = {key: max(now[key], value) if key[1] == DEPTH else value for key, value in plan.settings.items()}
     if plan.limit.cause != "cores":  # where cores run out, a pool that keeps too many takes them from others
@@ -47,15 +51,17 @@ def resize(costs: Costs, budget: Budget, plan: Plan) -> list[Action]:
     return _actions(costs, target, why)
 
 
-def give_back(costs: Costs, plan: Plan) -> list[Action]:
+def give_back(costs: Costs, plan: Plan, settled: bool) -> list[Action]:
     """Release idle workers and, when the trainer does not wait, depth."""
     now, fed = settings_of(costs.window), costs.waited < NOTICED_WAIT
-    target = {
-        key: value
-        for key, value in plan.settings.items()
-        if value < now[key]
-        and (fed and now[key] > _KEPT_DEPTH * value if key[1] == DEPTH else _surplus(key[0], costs, plan))
-    }
+    margin = _SETTLED_MARGIN if settled else 1.0
+
+    def spare(key: Key, value: int) -> bool:
+        if key[1] == DEPTH:
+            return fed and now[key] > _KEPT_DEPTH * value * margin + 2 * settled
+        return _surplus(key[0], costs, plan, margin)
+
+    target = {key: value for key, value in plan.settings.items() if value < now[key] and spare(key, value)}
 
     def why(cost: OpCost, key: Key) -> str:
         if key[1] == DEPTH:
@@ -77,7 +83,7 @@ def probe(costs: Costs, budget: Budget, plan: Plan, bounds: Mapping[Key, Bound])
     deeper: Settings = {}
     for cost in costs.ops:
         op = cost.op
-        if cost.warm and cost.load > _BUSY_POOL:
+        if cost.warm and cost.load > BUSY_POOL:
             wanted = math.ceil(op.workers * min(2.0, top.rate / costs.rate) * 1.05)
             if not cost.waits and not op.remote:
                 wanted = min(wanted, math.ceil(budget.cores) + 1)
@@ -106,11 +112,11 @@ def squeeze(costs: Costs, most: Settings, reason: str) -> list[Action]:
     return _actions(costs, {key: min(now[key], most[key]) for key in now}, lambda *_: reason)
 
 
-def _surplus(name: str, costs: Costs, plan: Plan) -> bool:
+def _surplus(name: str, costs: Costs, plan: Plan, margin: float = 1.0) -> bool:
     cost, need = next(cost for cost in costs.ops if cost.op.name == name), plan.needs[name]
     # On a full machine a pool is busier than its costs imply.
     busy = min(cost.load * cost.op.workers * sizing.HEADROOM, need * _STRETCHED_SURPLUS)
-    return cost.op.workers > math.ceil(max(need * _KEPT_SURPLUS, busy))
+    return cost.op.workers > math.ceil(max(need * _KEPT_SURPLUS, busy) * margin)
 
 
 def _sizing_reason(cost: OpCost, plan: Plan) -> str:

@@ -18,6 +18,11 @@ HEADROOM = 1.15
 _ROUNDING = 0.98  # a need of 4.03 workers is 4
 _MEMORY_FILL = 0.95
 _MAX_RATE = 1e7
+_MAX_CATCH_UP = 1.5
+_CUSHION = 2  # a ring holds this many of the pipeline's largest bursts
+_MAX_CUSHION = 3  # times the depth that the op's own pool calls for
+_CUSHION_MEMORY = 0.2  # of the budget, for all rings
+_MAX_CUSHION_BYTES = 256 << 20  # a ring
 
 Cause = Literal["trainer", "cores", "remote cores", "memory", "processes", "sequential", "capped", "no gain"]
 
@@ -71,8 +76,9 @@ def limit(costs: Costs, budget: Budget, bounds: Mapping[Key, Bound]) -> Limit:
 def plan(costs: Costs, budget: Budget, bounds: Mapping[Key, Bound]) -> Plan:
     top = limit(costs, budget, bounds)
     best = _plan_for(costs, budget, bounds, top)
-    if fits(costs, budget, best.settings, _MEMORY_FILL):
-        return best
+    for each in (_cushioned(costs, budget, bounds, best), best):
+        if fits(costs, budget, each.settings, _MEMORY_FILL):
+            return each
     # Depth is given up before speed, and learnt floors before the budget.
     ceilings = {key: Bound(high=bound.high) for key, bound in bounds.items()}
     for depth in (BASE_DEPTH, 1):
@@ -160,6 +166,10 @@ def _need(cost: OpCost, costs: Costs, budget: Budget, rate: float) -> float:
     # Spare workers add speed to computing only where there are spare cores.
     spare = gauges.ratio(budget.cores, rate * costs.step_cpu_s)
     cpu_s = cost.cpu_s * (HEADROOM if cost.op.remote else min(HEADROOM, max(1.0, spare)))
+    if not cost.op.remote and not budget.strict_cores:
+        # A full machine stays full only if the pools can take the trainer's core while it waits.
+        free = 1 - gauges.ratio(rate * costs.host_cpu_s, budget.cores)
+        cpu_s = max(cpu_s, cost.cpu_s / max(free, 1 / _MAX_CATCH_UP) / max(1.0, spare))
     if not cost.op.remote:  # workers that also wait come back at random, so on a full machine they queue
         cpu_s += cost.cpu_s * cost.wait_s / (cost.cpu_s + cost.wait_s) / max(1.0, spare) ** 3
     # Waking late lengthens a wait. Counting all delay would answer a full machine with yet more workers.
@@ -178,6 +188,21 @@ def _depth(cost: OpCost, costs: Costs, settings: Settings) -> int:
     readers = settings[reader.op.name, WORKERS]
     burst = gauges.ratio(readers * reader.chunk_steps(readers) / 2, cost.chunk_steps(workers))
     return max(BASE_DEPTH, workers, min(math.ceil(burst), 2 * workers))
+
+
+def _cushioned(costs: Costs, budget: Budget, bounds: Mapping[Key, Bound], planned: Plan) -> Plan:
+    """One slow chunk holds back all that its pool has in hand, and every ring must ride that out."""
+    settings = dict(planned.settings)
+    chunks = {cost.op.name: cost.chunk_steps(settings[cost.op.name, WORKERS]) for cost in costs.ops}
+    burst = max(min(planned.needs[name], settings[name, WORKERS]) * steps for name, steps in chunks.items())
+    room = min(_MAX_CUSHION_BYTES, _CUSHION_MEMORY * budget.memory_bytes / len(costs.ops))
+    for cost in costs.ops:
+        key: Key = (cost.op.name, DEPTH)
+        workers, depth = settings[cost.op.name, WORKERS], settings[key]
+        affordable = room / max(1.0, cost.bytes(workers, 1) - cost.bytes(workers, 0))
+        wanted = min(gauges.ratio(_CUSHION * burst, chunks[cost.op.name]), _MAX_CUSHION * depth, affordable)
+        settings[key] = allowed(cost, key, max(depth, round(wanted)), bounds)
+    return replace(planned, settings=settings)
 
 
 def _throttled(costs: Costs, planned: Plan) -> Plan:

@@ -10,7 +10,7 @@ from typing import Literal
 from mdpipe._tune.actions import DEPTH, WORKERS, Action, Key
 from mdpipe._tune.costs import Costs, OpCost, differs
 from mdpipe._tune.evidence import settings_of
-from mdpipe._tune.moves import NOTICED_WAIT
+from mdpipe._tune.moves import BUSY_POOL, NOTICED_WAIT
 from mdpipe._tune.sizing import HEADROOM, Bound
 
 _FIRST_RETRY_S = 30.0
@@ -100,6 +100,9 @@ def check(trial: Trial, costs: Costs, lessons: Lessons) -> tuple[Lessons, list[A
         return lessons, [], None
     if trial.kind == "resize" and _crowded_out(before, costs):
         return lessons, [], None
+    pools = [_by_name(costs)[action.op] for action in grown if action.setting == WORKERS]
+    if trial.kind == "resize" and gained > 0 and all(pool.load < BUSY_POOL for pool in pools):
+        return lessons, [], None  # the pools keep up now, so what is left is jitter, which a probe meets
     waits_less = costs.waited < 0.7 * before.waited and gained > -0.03
     if not waits_less and gained < max(0.02, min(0.15, trial.gain / 4)):
         blamed = [action for action in grown if trial.kind == "probe" or action.setting == WORKERS]

@@ -21,6 +21,13 @@ def waited(windows):
     return gauges.wait_share(merge(windows))
 
 
+@pytest.mark.parametrize(
+    ("workers", "expected"), [(1, (1, 1)), (3, (1, 1 / 3)), (10, (2 * 1024 / 4374, 2 * 335 / 4374))]
+)
+def test_two_cores_are_shared_by_the_kernels_weights(workers, expected):
+    assert simulator.speeds(2, 1, workers) == pytest.approx(expected)
+
+
 def test_a_waiting_op_passes_the_core_count_within_seconds():
     remote = Op(cpu_s=3e-5, wait_s=0.01)
     run = simulate([remote], Trainer(wait_s=0.008), TWO_CORES)
