@@ -92,6 +92,7 @@ def images(rows=10**5, **pool):
     return numbers(rows).map(lambda x: np.full(MIB // 4, x % 256, np.uint8), **pool).batch(4)
 
 
+@pytest.mark.slow
 def test_a_slow_trainer_gets_workers_and_memory_back(caplog):
     ds.config.set_num_parallel_workers(8)
     ds.config.set_prefetch_size(16)
@@ -125,6 +126,7 @@ def test_it_acts_in_sink_mode_only(sink, caplog):
 
 
 @pytest.mark.parametrize("switch", ["0", "1"])
+@pytest.mark.slow
 def test_the_environment_switch_and_stderr_without_logging(tmp_path, monkeypatch, switch):
     monkeypatch.setenv("MDPIPE_AUTOTUNE", switch)
     status, _, err = run_script(
@@ -184,6 +186,7 @@ def test_tensorflow_72369_the_choice_is_readable_saved_and_reused(tmp_path, capl
     assert "was saved for another pipeline" in warnings(caplog)[-1]
 
 
+@pytest.mark.slow
 def test_ray_45331_a_validation_run_leaves_the_training_pools_alone():
     training = opened(numbers(4 * 40).map(waits(0.015), num_parallel_workers=8).batch(4))
     validation = opened(starving(48, num_parallel_workers=4))
@@ -198,6 +201,7 @@ def test_ray_45331_a_validation_run_leaves_the_training_pools_alone():
         assert training.stats().supervisor_pid == validation.stats().supervisor_pid
 
 
+@pytest.mark.slow
 def test_an_idle_validation_pipeline_gives_way():
     ds.config.set_memory_budget(128 * MIB)
     with opened(images(num_parallel_workers=6)) as validation:
@@ -209,6 +213,7 @@ def test_an_idle_validation_pipeline_gives_way():
         assert next(validation)[0][0, 0] == 40
 
 
+@pytest.mark.slow
 def test_ray_40753_a_paused_trainer_costs_nothing_and_changes_nothing(caplog):
     ds.config.set_multiprocessing_timeout_interval(1)
     with opened(numbers(10**5).map(waits(0.015)).batch(4)) as iterator:
@@ -229,6 +234,7 @@ def test_ray_40753_a_paused_trainer_costs_nothing_and_changes_nothing(caplog):
     assert not any("stuck" in text or "pid" in text for text in warnings(caplog))
 
 
+@pytest.mark.slow
 def test_tensorflow_33516_rows_that_jump_in_size_stay_inside_the_budget(caplog):
     ds.config.set_memory_budget(512 * MIB)
     ds.config.set_prefetch_size(16)

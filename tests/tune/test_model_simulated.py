@@ -102,7 +102,7 @@ def test_a_slow_trainer_gets_workers_and_memory_back():
     assert waited(windows) < 0.02
 
 
-@pytest.mark.parametrize(("served", "most"), [(2, 3), (10, 14)])
+@pytest.mark.parametrize(("served", "most"), [(2, 3), pytest.param(10, 14, marks=pytest.mark.slow)])
 def test_growth_stops_where_a_shared_service_does(served, most):
     limited = Op(wait_s=0.01, served=served)
     run = simulate([limited], Trainer(wait_s=0.004, batch=16), TWO_CORES)
