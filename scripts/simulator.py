@@ -1,6 +1,6 @@
 """Drives the real tuning policies on invented pipelines and machines, in simulated time.
 
-    python scripts/simulator.py [--pipelines 200] [--seed N]
+    python scripts/simulator.py [--pipelines 200] [--first 0] [--seed N]
 
 It follows every chunk through a chain of pools. A chunk computes, waits, and then queues for the supervisor.
 All that computes shares the cores by the kernel's weights. The runtime's own code sizes the chunks, but for
@@ -439,6 +439,7 @@ def trial(seed: int) -> Outcome:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--pipelines", type=int, default=200)
+    parser.add_argument("--first", type=int, default=0, help="the seed of the first pipeline")
     parser.add_argument("--seed", type=int, help="show the log of this one pipeline")
     arguments = parser.parse_args()
     if arguments.seed is not None:
@@ -450,13 +451,13 @@ def main() -> None:
                 print(f"{run.now_s:4.0f} s: {rate(windows) / run.optimum():.0%} of the optimum")
             print("".join(f"    {line.text}\n" for line in run.lines[seen:]), end="")
         return
-    outcomes = [trial(seed) for seed in range(arguments.pipelines)]
-    missed = {seed: round(each.reached, 2) for seed, each in enumerate(outcomes) if each.reached < 0.95}
+    outcomes = {seed: trial(seed) for seed in range(arguments.first, arguments.first + arguments.pipelines)}
+    missed = {seed: round(each.reached, 2) for seed, each in outcomes.items() if each.reached < 0.95}
     reached = len(outcomes) - len(missed)
     print(f"Simulated: {reached} of {len(outcomes)} reach 95% of the optimum in three decisions")
     print("missed:", missed)
-    print("moved after settling:", [seed for seed, each in enumerate(outcomes) if each.late_decisions])
-    print("over a budget:", [seed for seed, each in enumerate(outcomes) if not each.within_budget])
+    print("moved after settling:", [seed for seed, each in outcomes.items() if each.late_decisions])
+    print("over a budget:", [seed for seed, each in outcomes.items() if not each.within_budget])
 
 
 if __name__ == "__main__":

@@ -212,6 +212,4 @@ def test_invented_pipelines_reach_the_optimum_and_hold_still(count):
     outcomes = [simulator.trial(seed) for seed in range(count)]
     assert all(outcome.within_budget for outcome in outcomes)
     good = sum(outcome.reached >= 0.95 and not outcome.late_decisions for outcome in outcomes)
-    assert good >= 0.9 * count
-    if good < 0.95 * count:
-        pytest.xfail(f"{good} of {count}, where the target is 95%: workers' bursts take the trainer's core")
+    assert good >= 0.95 * count
