@@ -97,13 +97,8 @@ def configure(chance: random.Random) -> ds.Dataset:
     ds.config.set_num_parallel_workers(chance.randint(1, 3))
     ds.config.set_prefetch_size(chance.randint(1, 4))
     dataset = random_pipelines.build(chance.randrange(2**32), chance.choice([2, 10]), mode != "RETURN")
-    return dataset.map(heavy).take(300) if chance.random() < 0.5 else dataset
-
-
-def cuts_a_stateful_map_short(dataset: ds.Dataset) -> bool:
-    """Such a map also sees the rows prefetched past the cut, so its later state depends on timing."""
-    cuts = [node for node in dataset._node.walk() if node.label in ("TakeOp", "ZipOp", "MixOp")]
-    return any(below.stateful for cut in cuts for below in cut.walk())
+    stateful = any(node.stateful for node in dataset._node.walk())  # a take may not cut it short
+    return dataset.map(heavy).take(300) if chance.random() < 0.5 and not stateful else dataset
 
 
 def start(dataset: ds.Dataset) -> Any:
@@ -131,9 +126,6 @@ def disturb(dataset: ds.Dataset, iterator: Any, chance: random.Random, tally: Co
 def run_pipeline(seed: int, most_kills: int, tally: Counter[str]) -> None:
     chance = random.Random(seed)
     dataset = configure(chance)
-    if cuts_a_stateful_map_short(dataset):
-        tally["pipelines left out"] += 1
-        return
     try:
         with debug_mode(), start(dataset) as iterator:
             expected = [item for _ in range(EPOCHS) for item in [*map(plain, iterator), None]]

@@ -139,4 +139,8 @@ def _grow(chance, scale, depth, bad_rows, steps):
 def build(seed, scale=1, bad_rows=False):
     """A finite pipeline of some tens of rows times `scale`. With `bad_rows`, some of its maps fail."""
     chance = random.Random(seed)
-    return _grow(chance, scale, 2, bad_rows, chance.randint(1, 5))
+    while True:
+        dataset = _grow(chance, scale, 2, bad_rows, chance.randint(1, 5))
+        cuts = [node for node in dataset._node.walk() if node.label in ("TakeOp", "ZipOp", "MixOp")]
+        if not any(below.stateful for cut in cuts for below in cut.walk()):  # which may be refused
+            return dataset

@@ -82,6 +82,16 @@ def test_a_stateful_map_sees_every_row_in_order_in_one_worker(backend):
     assert first_column(dataset.take(20), epochs=2) == np.cumsum([*range(20)] * 2).tolist()
 
 
+@pytest.mark.parametrize("cut", [lambda d: d.repeat().take(3), lambda d: d.zip(numbers(2).rename("x", "y"))])
+def test_a_stateful_map_is_refused_where_prefetching_would_change_its_state(cut):
+    ds.config.set_debug_mode(True)
+    dataset = cut(numbers(9).map(lambda x: x, stateful=True))
+    assert first_column(dataset)[:2] == [0, 1]
+    for refused, epochs in ((dataset, 2), (dataset.repeat(2), 1)):
+        with pytest.raises(ValueError, match=r"MapOp.* is stateful, and the (Take|Zip)Op"):
+            rows_of(refused, epochs)
+
+
 def test_workers_have_stable_ids_and_a_set_up_hook():
     state = {}
     dataset = (

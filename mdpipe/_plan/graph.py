@@ -127,6 +127,26 @@ class Plan:
     quiet: bool = False  # it only answers a question about the dataset, and no profile shows it
 
 
+def _refuse_cut_state(node: Node, again: bool, cut: Node | None = None, counted: bool = False) -> None:
+    """A stateful function must not see prefetched rows past a cut, if it will be used `again` afterwards.
+
+    A `take` that is `counted` through ops with one row for each unit stops it at the right row.
+    """
+    if node.stateful and cut is not None and not (counted and node.exact):
+        raise ValueError(
+            f"{node.name} is stateful, and the {cut.label} after it may stop reading early, so its state in "
+            "the next pass would depend on prefetching; put the map after that op, or run a single pass"
+        )
+    if again and node.kind is Kind.TAKE:
+        cut, counted = node, cut is None or counted
+    elif again and len(node.inputs) > 1 and node.kind in POOLED:
+        cut, counted = node, False
+    else:
+        counted &= node.kind in (Kind.GROUPS, Kind.EDIT, Kind.SKIP) and node.exact
+    for child in node.inputs:
+        _refuse_cut_state(child, again or node.kind is Kind.REPEAT, cut, counted)
+
+
 def make_plan(root: Node, settings: Settings, epochs: int | None) -> tuple[Plan, list[Any]]:
     ops: list[Any] = []
     seen: Counter[str] = Counter()
@@ -168,5 +188,6 @@ def make_plan(root: Node, settings: Settings, epochs: int | None) -> tuple[Plan,
         )
 
     numbered = number(root, 1, 1.0)
+    _refuse_cut_state(numbered, again=epochs != 1)
     stages = tuple(node for node in numbered.walk() if node.kind in POOLED)
     return Plan(numbered, stages, settings, epochs), ops
