@@ -1,10 +1,16 @@
 import gc
 import os
+import signal
 
 import pytest
 from support import leftovers, wait_until
 
 import mdpipe as ds
+
+
+def pytest_configure():
+    # A shell's background job ignores Ctrl-C, and so would every trainer that a test interrupts.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(autouse=True)
