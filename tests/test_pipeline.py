@@ -98,6 +98,7 @@ def test_a_slot_reads_back_with_pyarrow_as_a_record_batch():
 
 
 def test_pools_and_rings_grow_and_shrink_in_pids_and_in_bytes():
+    ds.config._set(chunk_units=1)
     dataset = numbers(100).repeat().map(lambda x: np.full(1 << 19, x), num_parallel_workers=1)
     with dataset.create_tuple_iterator(output_numpy=True) as iterator:
 
@@ -156,7 +157,7 @@ def test_an_aligned_batch_is_not_copied_though_its_source_was_ragged():
     dataset = ds.GeneratorDataset([(np.ones(n), n) for n in range(1, 65)], ["a", "n"])
     with dataset.map(lambda a: np.zeros(1 << 15)).batch(4).create_tuple_iterator() as iterator:
         assert len(list(iterator)) == 16
-        assert iterator.stats().ops[-1].shared_bytes < 4 << 20  # the first batch, at most
+        assert iterator.stats().ops[-1].shared_bytes == 0
 
 
 def test_one_supervisor_serves_all_pipelines_and_loads_no_numpy():

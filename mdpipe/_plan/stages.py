@@ -70,7 +70,7 @@ class Stage:
         self.free = free
         self.streams: list[Pooled] = []
         self.depth = node.depth or 1
-        self.chunk_units = 1
+        self.chunk_units = settings.chunk_units or 1
         self.max_bytes = 64 << 20
         self.max_s = 1.0
         self.max_window_bytes = 64 << 20
