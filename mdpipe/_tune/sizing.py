@@ -22,6 +22,7 @@ _MAX_CATCH_UP = 1.5
 _CUSHION = 2  # a ring holds this many of the pipeline's largest bursts
 _MAX_CUSHION = 3  # times the depth that the op's own pool calls for
 _CUSHION_MEMORY = 0.2  # of the budget, for all rings
+_LARGE_SLOT_BYTES = 16 * 2**20
 _MAX_CUSHION_BYTES = 256 << 20  # a ring
 
 Cause = Literal["trainer", "cores", "remote cores", "memory", "processes", "sequential", "capped", "no gain"]
@@ -199,7 +200,9 @@ def _cushioned(costs: Costs, budget: Budget, bounds: Mapping[Key, Bound], planne
     for cost in costs.ops:
         key: Key = (cost.op.name, DEPTH)
         workers, depth = settings[cost.op.name, WORKERS], settings[key]
-        affordable = room / max(1.0, cost.bytes(workers, 1) - cost.bytes(workers, 0))
+        slot_bytes = max(1.0, cost.bytes(workers, 1) - cost.bytes(workers, 0))
+        # A ring that the trainer always finds empty cushions nothing, so large slots are not spent on it.
+        affordable = 0.0 if slot_bytes > _LARGE_SLOT_BYTES and costs.waited > 0.5 else room / slot_bytes
         wanted = min(gauges.ratio(_CUSHION * burst, chunks[cost.op.name]), _MAX_CUSHION * depth, affordable)
         settings[key] = allowed(cost, key, max(depth, round(wanted)), bounds)
     return replace(planned, settings=settings)

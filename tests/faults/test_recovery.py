@@ -127,7 +127,7 @@ def test_a_row_that_kills_every_worker_is_named_after_the_rows_before_it(op, cap
     """datasets#5976"""
     got = []
     with pytest.raises(ds.PipelineError, match=r"kills every worker.*SIGSEGV") as caught:
-        for (batch,) in DEADLY[op]().batch(4).create_tuple_iterator(output_numpy=True):
+        for (batch,) in DEADLY[op]().batch(4).create_tuple_iterator(num_epochs=1, output_numpy=True):
             got += batch.tolist()
     assert got == list(range(16))
     assert caught.value.row == 17
