@@ -14,6 +14,7 @@ _KEPT_STEPS = 48
 _LONG_EPOCH_SAMPLES = 4
 _PAUSE_FACTOR = 4.0
 _PAUSE_S = 0.15
+_AWAY_S, _AWAY_SAMPLES = 1.0, 4
 _WARM_UP_S = 0.03
 
 
@@ -61,14 +62,18 @@ class Evidence:
 
     def steady(self) -> list[Window]:
         """The samples, without those in which the trainer went away to validate, save or compile."""
-        usual_s, left = 0.0, sum(sample.steps for sample in self.samples) / 2
-        for sample in sorted(self.samples, key=lambda sample: _trainer_s(sample) / sample.steps):
+        # Just after a move, a pause can be most of the evidence. A trainer that is slow shows it repeatedly.
+        samples = [sample for sample in self.samples if _trainer_s(sample) < _AWAY_S]
+        if len(self.samples) - len(samples) >= _AWAY_SAMPLES:
+            samples = list(self.samples)
+        usual_s, left = 0.0, sum(sample.steps for sample in samples) / 2
+        for sample in sorted(samples, key=lambda sample: _trainer_s(sample) / sample.steps):
             usual_s, left = _trainer_s(sample) / sample.steps, left - sample.steps
             if left <= 0:
                 break
         return [
             sample
-            for sample in self.samples
+            for sample in samples
             if _trainer_s(sample) <= usual_s * (sample.steps + _PAUSE_FACTOR) + _PAUSE_S
         ]
 
