@@ -107,13 +107,14 @@ class Trainer:
 
     def tuning_share(self, workload: Workload, seconds: float) -> tuple[float, int]:
         """The share of a core that sampling and deciding take, and the pool's size at the end."""
-        with tempfile.NamedTemporaryFile() as file:
-            with ds.Profiler(file.name):
+        with tempfile.TemporaryDirectory() as folder:
+            path = f"{folder}/profile.json"
+            with ds.Profiler(path):
                 self.open(workload, "model", workers=64, depth=64)
                 self.run(seconds)
                 workers = self.stats().ops[-2].num_parallel_workers
                 self.close()
-            with open(file.name) as written:
+            with open(path) as written:
                 samples = json.load(written)["pipelines"][0]["samples"]
         return sum(each["tuning_cpu_s"] for each in samples) / sum(
             each["duration_s"] for each in samples

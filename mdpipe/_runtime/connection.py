@@ -165,6 +165,8 @@ class Connection:
             return self._mappings.leased(extent, lease)
 
         large = block.nbytes >= _LEASE_ROW_BYTES * block.rows
+        if not large and block.is_dense():
+            return [column.views() for column in block.dense_copies()]
         columns = []
         for name in block.names:
             column = block.column(name)

@@ -184,6 +184,13 @@ def _write_rows(column: Ragged | Blobs, target: Memory) -> None:
             flat[start : start + array.size].reshape(array.shape)[...] = array
 
 
+def buffer_offsets(memory: Memory, body: int, schema: Schema) -> list[int]:
+    """Where each field's last buffer lies in the memory: for a dense field, its data."""
+    at = body - schema.message_bytes + schema.buffers_at
+    places = struct.unpack_from(f"<{2 * schema.buffers}q", memory.data, at)
+    return [body + places[2 * buffer] for buffer in schema.last_buffer]
+
+
 def read_column(memory: Memory, body: int, schema: Schema, index: int) -> Column:
     """A view of one column of the record batch whose body is at that offset."""
     view, message = memory.data, body - schema.message_bytes

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from mdpipe._transport.arrow import Memory, read_column, schema_from_wire
+from mdpipe._transport.arrow import Memory, buffer_offsets, read_column, schema_from_wire
 from mdpipe._transport.builder import column_of
 from mdpipe._transport.columns import Column, Dense
 
@@ -171,6 +171,23 @@ class Block:
 
     def columns(self) -> list[Column]:
         return [self.column(name) for name in self.layout.names]
+
+    def dense_copies(self) -> list[Dense]:
+        """Every column of a dense block that lies in slots. With many columns it is far the fastest way."""
+        assert self.viewer is not None
+        opened = []
+        for part in self.parts:
+            assert isinstance(part, Stored)
+            memory, schema = self.viewer(part.extent), schema_from_wire(part.schema)
+            offsets = buffer_offsets(memory, part.body, schema)
+            opened.append((memory, schema.fields, offsets, part.start, (self.rows, *part.fold)))
+        copies = []
+        for _, number, index in self.layout.entries[1:]:
+            memory, fields, offsets, start, rows = opened[number]
+            _, _, dtype, shape = fields[index]
+            at = offsets[index] + start * dtype.itemsize * math.prod(shape)
+            copies.append(Dense(np.ndarray(rows + shape, dtype, memory, at).copy()))
+        return copies
 
     def slice(self, start: int, stop: int) -> Block:
         if start == 0 and stop == self.rows:
