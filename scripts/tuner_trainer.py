@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import json
 import logging
 import os
-import tempfile
 import time
 from dataclasses import dataclass
 from typing import Any
+from unittest.mock import Mock
 
 import numpy as np
 from benchmark.catalogue import BATCH_SIZE, Job
@@ -16,6 +15,8 @@ from benchmark.consumer import _touch_pages
 from benchmark.loaders import mindspore_api
 
 import mdpipe as ds
+from mdpipe._metrics import recorders
+from mdpipe._metrics.window import Window
 
 
 @dataclass(frozen=True)
@@ -107,18 +108,15 @@ class Trainer:
 
     def tuning_share(self, workload: Workload, seconds: float) -> tuple[float, int]:
         """The share of a core that sampling and deciding take, and the pool's size at the end."""
-        with tempfile.TemporaryDirectory() as folder:
-            path = f"{folder}/profile.json"
-            with ds.Profiler(path):
-                self.open(workload, "model", workers=64, depth=64)
-                self.run(seconds)
-                workers = self.stats().ops[-2].num_parallel_workers
-                self.close()
-            with open(path) as written:
-                samples = json.load(written)["pipelines"][0]["samples"]
-        return sum(each["tuning_cpu_s"] for each in samples) / sum(
-            each["duration_s"] for each in samples
-        ), workers
+        recorder = Mock()  # a Profiler's file does not keep the tuner's own cost
+        recorders.active = (recorder,)
+        self.open(workload, "model", workers=64, depth=64)
+        self.run(seconds)
+        workers = self.stats().ops[-2].num_parallel_workers
+        self.close()
+        recorders.active = ()
+        windows = [each for call in recorder.mock_calls for each in call.args if isinstance(each, Window)]
+        return sum(each.tuning_cpu_s for each in windows) / sum(each.duration_s for each in windows), workers
 
     def close(self) -> None:
         if self._iterator is not None:
