@@ -91,8 +91,13 @@ def test_with_a_timeout_the_error_mode_applies(mode, stateful):
 
 def test_a_stopped_worker_is_replaced_once_it_times_out():
     ds.config.set_row_timeout(1)
-    with numbers(100).map(abs, num_parallel_workers=1).create_tuple_iterator(output_numpy=True) as iterator:
-        os.kill(full_crew(iterator)[1].pids[0], signal.SIGSTOP)
+    ds.config.set_prefetch_size(128)
+    dataset = numbers(100).map(abs, num_parallel_workers=1)
+    with dataset.create_tuple_iterator(num_epochs=1, output_numpy=True) as iterator:
+        next(iterator)
+        wait_until(lambda: iterator.stats().ops[1].rows == 100)  # it has started, and is on no row
+        os.kill(iterator.stats().ops[1].pids[0], signal.SIGSTOP)
+        iterator.set_epoch(0)
         assert values(iterator) == list(range(100))
 
 
