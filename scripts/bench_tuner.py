@@ -20,10 +20,10 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
-import simulator
 import tuner_trainer
 from benchmark import statistics, usage
 from benchmark.catalogue import BATCH_SIZE
+from simulation import simulator
 from tuner_trainer import Workload
 
 from mdpipe._metrics.window import Budget

@@ -4,7 +4,7 @@ from dataclasses import replace
 from logging import WARNING
 
 import pytest
-from tune_support import MIB, ROOMY, simulator
+from tune_support import MIB, ROOMY, simulator, trials
 
 from mdpipe._metrics.window import Budget, merge
 from mdpipe._tune import Action, Tuner, gauges
@@ -209,7 +209,7 @@ def test_explain_predicts_the_rate_with_twice_the_cores():
 
 @pytest.mark.parametrize("count", [2, pytest.param(200, marks=[pytest.mark.slow, pytest.mark.timeout(1800)])])
 def test_invented_pipelines_reach_the_optimum_and_hold_still(count):
-    outcomes = [simulator.trial(seed) for seed in range(count)]
+    outcomes = [trials.trial(seed) for seed in range(count)]
     assert all(outcome.within_budget for outcome in outcomes)
     good = sum(outcome.reached >= 0.95 and not outcome.late_decisions for outcome in outcomes)
     assert good >= 0.95 * count

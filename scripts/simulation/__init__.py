@@ -1,0 +1,1 @@
+"""The simulated pipelines and machines that scripts/simulator.py and the tuner's tests run."""

@@ -1,0 +1,54 @@
+"""What a simulated job is made of: its ops, their pools, and the trainer."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict, deque
+from dataclasses import dataclass, field
+from typing import Any
+
+from mdpipe._plan import stages
+from mdpipe._runtime.chunking import Chunker
+
+
+@dataclass
+class Op:
+    """Costs are for one row. Any field may be changed while the simulation runs."""
+
+    cpu_s: float = 0.0
+    wait_s: float = 0.0
+    workers: int = 2
+    depth: int = 2
+    sequential: bool = False
+    max_workers: int | None = None
+    served: float = math.inf  # how many waits its service can serve at once
+    warm_up_s: float = 0.0  # added to each worker's first chunk
+    row_bytes: int = 1000
+    worker_bytes: int = 4 * 2**20
+
+
+@dataclass
+class Trainer:
+    cpu_s: float = 0.0
+    wait_s: float = 0.0  # on its accelerator
+    batch: int = 32
+    epoch_steps: int | None = None
+    pause_s: float = 0.0  # after each epoch
+
+
+@dataclass
+class Pool:
+    op: Op
+    name: str
+    started: int
+    cold: int
+    stage: stages.Stage
+    chunker: Chunker
+    position: int = 0  # rows given out so far
+    busy: int = 0
+    waiting: int = 0
+    gathered: int = 0  # rows of its next chunk
+    ready: deque[int] = field(default_factory=deque)  # the rows left in each slot
+    flight: deque[list[int]] = field(default_factory=deque)  # [rows, finished], oldest first
+    changed_s: float = 0.0
+    totals: dict[str, Any] = field(default_factory=lambda: defaultdict(int))

@@ -1,0 +1,299 @@
+"""Follows every chunk through a chain of pools, in simulated time.
+
+A chunk computes, waits, and then queues for the supervisor. All that computes shares the cores by the
+kernel's weights. The runtime's own code sizes the chunks, but for the batch op's, which are one batch each.
+Results leave a ring in order, and a full ring stops its pool.
+"""
+
+from __future__ import annotations
+
+import heapq
+import itertools
+import math
+import random
+from collections import defaultdict, deque
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from mdpipe._metrics.window import Budget, OpWindow, Window
+from mdpipe._plan import graph, stages, work
+from mdpipe._runtime.chunking import Chunker, chunk_ceiling
+from mdpipe._tune import Action, Line, Tuner
+from mdpipe._tune.costs import HOP_S
+
+from .cores import Tasks, speeds
+from .parts import Op, Pool, Trainer
+
+__all__ = ["Op", "Simulation", "Trainer", "rate", "speeds"]
+
+
+FORK_S = 6e-3
+INTERVAL_S = 0.1
+
+
+class Simulation:
+    """`ops` and a batch op after them, read by `trainer`. `noise` is the spread of each chunk's time."""
+
+    def __init__(
+        self,
+        ops: list[Op],
+        trainer: Trainer,
+        budget: Budget,
+        tuner: Tuner | None = None,
+        *,
+        machine_cores: float | None = None,
+        noise: float = 0.0,
+        seed: int = 0,
+    ) -> None:
+        self.ops = [*ops, Op(cpu_s=1e-6, workers=1, row_bytes=0)]
+        self.trainer, self.budget, self.tuner = trainer, budget, tuner
+        self.now_s = 0.0
+        self.windows: list[Window] = []
+        self.decisions: list[tuple[float, list[Action]]] = []
+        self.lines: list[Line] = []
+        names = ["MapOp"] * len(ops) + ["BatchOp"]
+        self._pools = [
+            self._pool(op, f"{kind}(ID:{len(self.ops) + 1 - index})")
+            for index, (kind, op) in enumerate(zip(names, self.ops))
+        ]
+        self._cores = machine_cores or budget.cores
+        self.noise, self._random = noise, random.Random(seed)
+        self._order = itertools.count()
+        self._timers: list[tuple[float, int, Callable[[], None]]] = []
+        self._hosts, self._workers = Tasks(), Tasks()
+        self._hops: deque[Callable[[], None]] = deque()  # the supervisor's queue
+        self._totals: dict[str, Any] = defaultdict(int)
+        self._opened_s, self._epoch, self._epoch_steps = 0.0, 0, 0
+        self._starved_since: float | None = 0.0
+        self._after(INTERVAL_S, self._tick)
+        self._dispatch(0)
+
+    def run(self, seconds: float) -> list[Window]:
+        """Go on for `seconds`, and return the windows that closed meanwhile."""
+        end_s, first = self.now_s + seconds, len(self.windows)
+        hosts, workers, timers = self._hosts, self._workers, self._timers
+        while True:
+            host, worker = speeds(self._cores, len(hosts.due), len(workers.due))
+            next_s, due = timers[0][0], timers
+            for tasks, speed in ((hosts, host), (workers, worker)):
+                if tasks.due and (at_s := self.now_s + (tasks.due[0][0] - tasks.progress_s) / speed) < next_s:
+                    next_s, due = at_s, tasks.due
+            next_s = min(next_s, end_s)
+            hosts.progress_s += (next_s - self.now_s) * host
+            workers.progress_s += (next_s - self.now_s) * worker
+            self.now_s = next_s
+            if next_s >= end_s:
+                return self.windows[first:]
+            heapq.heappop(due)[2]()
+
+    def optimum(self) -> float:
+        """Steps a second that no settings can beat, from the true costs and with free hand-overs."""
+        batch, trainer = self.trainer.batch, self.trainer
+        cpu_s = trainer.cpu_s + batch * sum(op.cpu_s for op in self.ops)
+        rates = [self.budget.cores / cpu_s, 1 / (trainer.cpu_s + trainer.wait_s or 1e-9)]
+        for op in self.ops:
+            most = 1 if op.sequential else op.max_workers or math.inf
+            rates += [most / batch / (op.cpu_s + op.wait_s), op.served / batch / (op.wait_s or 1e-12)]
+        return min(rates)
+
+    def _after(self, seconds: float, then: Callable[[], None]) -> None:
+        heapq.heappush(self._timers, (self.now_s + seconds, next(self._order), then))
+
+    def _compute(self, tasks: Tasks, seconds: float, then: Callable[[], None]) -> None:
+        heapq.heappush(tasks.due, (tasks.progress_s + seconds, next(self._order), then))
+
+    def _hop(self, then: Callable[[], None]) -> None:
+        self._hops.append(then)
+        if len(self._hops) == 1:
+            self._compute(self._hosts, HOP_S, self._hopped)
+
+    def _hopped(self) -> None:
+        self._totals["supervisor_cpu_s"] += HOP_S
+        then = self._hops.popleft()
+        if self._hops:
+            self._compute(self._hosts, HOP_S, self._hopped)
+        then()
+
+    def _jitter(self) -> float:
+        return math.exp(self._random.gauss(-(self.noise**2) / 2, self.noise)) if self.noise else 1.0
+
+    def _pool(self, op: Op, name: str) -> Pool:
+        node = graph.Node(graph.Kind.GROUPS, name, align=self.trainer.batch)
+        stage = stages.Stage(node, graph.Settings(), lambda chunk: None)
+        chunker = Chunker(stage)
+        chunker.ceiling_bytes = chunk_ceiling(self.budget.memory_bytes, len(self.ops))
+        return Pool(op, name, op.workers, op.workers, stage, chunker)
+
+    def _account(self, pool: Pool) -> None:
+        if pool.ready:
+            pool.totals["occupancy"] += len(pool.ready) * (self.now_s - pool.changed_s)
+        else:
+            pool.totals["empty_s"] += self.now_s - pool.changed_s
+        pool.changed_s = self.now_s
+
+    def _take(self, index: int, most: int) -> int:
+        pool, taken = self._pools[index], 0
+        self._account(pool)
+        while pool.ready and taken < most:
+            rows = min(most - taken, pool.ready[0])
+            taken += rows
+            pool.ready[0] -= rows
+            if not pool.ready[0]:
+                pool.ready.popleft()
+        pool.totals["rows_taken"] += taken
+        self._dispatch(index)
+        return taken
+
+    def _dispatch(self, index: int) -> None:
+        pool = self._pools[index]
+        while pool.busy < pool.started and pool.busy < pool.op.workers and len(pool.ready) < pool.op.depth:
+            batch = self.trainer.batch
+            rows = batch if pool is self._pools[-1] else pool.stage.units_from(pool.position)
+            if index:
+                if pool.gathered < rows and self._pools[index - 1].ready:
+                    pool.gathered += self._take(index - 1, rows - pool.gathered)
+                if pool.gathered < rows:  # a short chunk must end where a batch does
+                    rows = pool.gathered - (pool.position + pool.gathered) % batch
+                if rows <= 0:
+                    return
+                pool.gathered -= rows
+            self._work(index, rows)
+
+    def _work(self, index: int, rows: int) -> None:
+        pool, began_s, jitter = self._pools[index], self.now_s, self._jitter()
+        op, chunk, cold = pool.op, [rows, 0], pool.cold > 0
+        pool.busy, pool.cold = pool.busy + 1, pool.cold - cold
+        pool.flight.append(chunk)
+        pool.position += rows
+        cpu_s = rows * op.cpu_s * jitter + cold * op.warm_up_s
+
+        def computed() -> None:
+            pool.waiting += 1
+            delay_s = max(0.0, self.now_s - began_s - cpu_s)
+            wait_s = rows * op.wait_s * jitter * max(1.0, pool.waiting / op.served)
+            if wait_s:
+                self._after(wait_s, lambda: waited(delay_s))
+            else:
+                waited(delay_s)
+
+        def waited(delay_s: float) -> None:
+            pool.waiting -= 1
+            busy_s = self.now_s - began_s
+            self._hop(lambda: finished(delay_s, busy_s))
+
+        def finished(delay_s: float, busy_s: float) -> None:
+            totals = pool.totals
+            for prefix in ("", "cold_")[: 1 + cold]:
+                totals[prefix + "rows"] += rows
+                totals[prefix + "chunks"] += 1
+                totals[prefix + "busy_s"] += busy_s
+                totals[prefix + "cpu_s"] += cpu_s
+            totals["run_delay_s"] += delay_s
+            if not cold or not pool.chunker.slot_bytes:
+                nbytes = rows * op.row_bytes
+                outcome = work.Outcome(
+                    [], rows, busy_s=busy_s, cpu_s=cpu_s, written_bytes=nbytes, delay_s=delay_s
+                )
+                pool.chunker.observe(outcome, rows, nbytes, op.workers, self.now_s)
+            pool.busy, chunk[1] = pool.busy - 1, 1
+            self._account(pool)
+            while pool.flight and pool.flight[0][1]:
+                pool.ready.append(pool.flight.popleft()[0])
+            if pool is not self._pools[-1]:
+                self._dispatch(index + 1)
+            elif self._starved_since is not None:
+                self._step()
+            self._dispatch(index)
+
+        self._compute(self._workers, cpu_s, computed)
+
+    def _step(self) -> None:
+        if self._starved_since is None:
+            self._starved_since = self.now_s
+        if not self._pools[-1].ready:
+            return
+        self._totals["trainer_wait_s"] += self.now_s - self._starved_since
+        self._starved_since = None
+        self._take(-1 % len(self._pools), self.trainer.batch)
+        cpu_s, wait_s = (
+            seconds * self._jitter() ** 0.3 for seconds in (self.trainer.cpu_s, self.trainer.wait_s)
+        )
+        self._totals["steps"] += 1
+        self._totals["trainer_cpu_s"] += cpu_s
+        self._compute(self._hosts, cpu_s, lambda: self._after(wait_s, self._stepped))
+
+    def _stepped(self) -> None:
+        self._epoch_steps += 1
+        if self._epoch_steps != self.trainer.epoch_steps:
+            return self._step()
+        self._close_window(epoch_end=True)
+        self._epoch, self._epoch_steps = self._epoch + 1, 0
+        return self._after(self.trainer.pause_s, self._step)
+
+    def _tick(self) -> None:
+        self._after(INTERVAL_S, self._tick)
+        if self._totals["steps"] or any(pool.busy or pool.totals["chunks"] for pool in self._pools):
+            self._close_window()
+
+    def _close_window(self, epoch_end: bool = False) -> None:
+        duration_s = max(1e-9, self.now_s - self._opened_s)
+        if self._starved_since is not None:
+            self._totals["trainer_wait_s"] += self.now_s - self._starved_since
+            self._starved_since = self.now_s
+        ops: list[OpWindow] = []
+        for pool in self._pools:
+            self._account(pool)
+            op, totals, pool.totals = pool.op, pool.totals, defaultdict(int)
+            empty_s, slot_bytes = totals.pop("empty_s", 0.0), pool.chunker.slot_bytes
+            totals["occupancy"] /= duration_s
+            ops.append(
+                OpWindow(
+                    pool.name,
+                    tuple(each.name for each in ops[-1:]),
+                    op.workers,
+                    op.depth,
+                    max_workers=op.max_workers,
+                    sequential=op.sequential,
+                    rows_per_step=self.trainer.batch,
+                    output_bytes=totals["rows"] * op.row_bytes,
+                    slot_bytes=slot_bytes,
+                    ring_bytes=slot_bytes * (min(op.depth, len(pool.ready)) + op.workers),
+                    worker_bytes=op.worker_bytes,
+                    starting=max(0, op.workers - pool.started),
+                    **totals,
+                )
+            )
+        window = Window(self._opened_s, duration_s, tuple(ops), self._epoch, epoch_end, **self._totals)
+        window = replace(
+            window, device_size=ops[-1].occupancy, device_capacity=ops[-1].depth, device_empty_s=empty_s
+        )
+        self._opened_s, self._totals = self.now_s, defaultdict(int)
+        self.windows.append(window)
+        if self.tuner:
+            actions, lines = self.tuner.observe(window, self.budget)
+            self.lines += lines
+            if actions:
+                self.decisions.append((self.now_s, actions))
+                self.apply(actions)
+
+    def apply(self, actions: list[Action]) -> None:
+        for action in actions:
+            index, pool = next(each for each in enumerate(self._pools) if each[1].name == action.op)
+            if action.setting == "prefetch_size":
+                pool.op.depth = action.new
+                self._dispatch(index)
+                continue
+            pool.op.workers, pool.started = action.new, min(pool.started, action.new)
+            for count in range(action.new - pool.started):
+                self._after((count + 1) * FORK_S, lambda index=index: self._forked(index))
+
+    def _forked(self, index: int) -> None:
+        pool = self._pools[index]
+        if pool.started < pool.op.workers:
+            pool.started, pool.cold = pool.started + 1, pool.cold + 1
+            self._dispatch(index)
+
+
+def rate(windows: list[Window]) -> float:
+    return sum(window.steps for window in windows) / sum(window.duration_s for window in windows)
