@@ -14,7 +14,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from mdpipe._ops.contracts import Allocate, IndexedReader, Values
+from mdpipe._ops.contracts import Allocate, Values
 from mdpipe._ops.kernels.libraries import opencv
 from mdpipe._ops.readers.array_pickle import load_dict
 from mdpipe._ops.readers.files import DataFile, digest, is_litter
@@ -22,6 +22,7 @@ from mdpipe._ops.readers.records import (
     HeldRecords,
     Joined,
     MappedRecords,
+    RecordReader,
     Records,
     check_unpacked,
     read_up_to,
@@ -180,7 +181,7 @@ def _resolve(edition: Edition, path: str) -> str:
     return (official or folders or archives or [path])[0]
 
 
-class CifarReader(IndexedReader):
+class CifarReader(RecordReader):
     def __init__(self, edition: Edition, path: str, usage: str) -> None:
         self.columns = ("image", *edition.labels)
         self._edition = edition
@@ -198,15 +199,6 @@ class CifarReader(IndexedReader):
         if 1 < len(batches) < 5 and all(part.count == 10_000 for part in batches):
             message = "%s has %d of CIFAR-10's 5 training files: data_batch_%d is missing"
             logging.getLogger("mdpipe").warning(message, path, len(batches), len(batches) + 1)
-
-    def __len__(self) -> int:
-        return len(self._records)
-
-    def fingerprint(self) -> str:
-        return self._fingerprint
-
-    def locate(self, index: int) -> str:
-        return self._records.find(index)[0]
 
     def labels(self, column: str) -> NDArray[np.uint8]:
         if column not in self._edition.labels:

@@ -12,12 +12,13 @@ from typing import IO, cast
 import numpy as np
 from numpy.typing import NDArray
 
-from mdpipe._ops.contracts import Allocate, IndexedReader, Values
+from mdpipe._ops.contracts import Allocate, Values
 from mdpipe._ops.readers.files import DataFile, digest
 from mdpipe._ops.readers.records import (
     HeldRecords,
     Joined,
     MappedRecords,
+    RecordReader,
     Records,
     check_unpacked,
     read_up_to,
@@ -93,7 +94,7 @@ def _find_pairs(root: str, usage: str) -> list[tuple[DataFile, DataFile]]:
     raise ValueError(f"found no MNIST files: expected {expected}, plain or gzipped")
 
 
-class MnistReader(IndexedReader):
+class MnistReader(RecordReader):
     columns = ("image", "label")
 
     def __init__(self, folder: str, usage: str) -> None:
@@ -112,18 +113,9 @@ class MnistReader(IndexedReader):
             parts.append(images)
             labels.append(classes.take((np.arange(classes.count), 0)))
         self._shape = (*shape, 1)
-        self._images = Joined(parts, math.prod(shape))
+        self._records = Joined(parts, math.prod(shape))
         self._labels = np.concatenate(labels)
         self._fingerprint = digest(self._labels.data, *(images.identity() for images, _ in pairs))
-
-    def __len__(self) -> int:
-        return len(self._labels)
-
-    def fingerprint(self) -> str:
-        return self._fingerprint
-
-    def locate(self, index: int) -> str:
-        return self._images.find(index)[0]
 
     def labels(self, column: str) -> NDArray[np.uint8]:
         if column != "label":
@@ -132,7 +124,7 @@ class MnistReader(IndexedReader):
 
     def read(self, indices: NDArray[np.int64], allocate: Allocate) -> list[Values]:
         images = allocate((len(indices), *self._shape), np.dtype(np.uint8))
-        images[:] = self._images.take(indices).reshape(images.shape)
+        images[:] = self._records.take(indices).reshape(images.shape)
         labels = allocate((len(indices),), np.dtype(np.uint32))
         labels[:] = self._labels[indices]
         return [images, labels]

@@ -8,6 +8,7 @@ from typing import IO, Any
 import numpy as np
 from numpy.typing import NDArray
 
+from mdpipe._ops.contracts import IndexedReader
 from mdpipe._ops.readers.files import DataFile
 
 MAX_UNPACKED_BYTES = 2**30
@@ -97,3 +98,19 @@ class Joined:
         """A record's file, and its number there."""
         owner = int(self._starts.searchsorted(index, side="right")) - 1
         return self._parts[owner].name, index - int(self._starts[owner])
+
+
+class RecordReader(IndexedReader):
+    """A reader with one record a row."""
+
+    _records: Joined
+    _fingerprint: str
+
+    def __len__(self) -> int:
+        return len(self._records)
+
+    def fingerprint(self) -> str:
+        return self._fingerprint
+
+    def locate(self, index: int) -> str:
+        return self._records.find(index)[0]
