@@ -260,13 +260,13 @@ class Journal:
         reached: dict[Place, tuple[Saved, list[Any]]] = {}
         lowest = {}
         size = 0
-        todo: list[tuple[Node, PassId, Demand]] = [(self._root, (epoch,), Demand((), step))]
-        while todo:
-            node, pass_id, demand = todo.pop()
+        unvisited: list[tuple[Node, PassId, Demand]] = [(self._root, (epoch,), Demand((), step))]
+        while unvisited:
+            node, pass_id, demand = unvisited.pop()
             place = (node.number, pass_id)
             folded = fold(node, pass_id, demand, *self._entries.get(place, ({}, [])))
             reached[place] = folded.saved, folded.notes
-            todo += [(node.inputs[port], below, asked) for port, below, asked in folded.inputs]
+            unvisited += [(node.inputs[port], below, asked) for port, below, asked in folded.inputs]
             size += len(demand.want)
             if node.fed:
                 lowest[place] = demand.want[0] if demand.want else demand.start or 0
