@@ -9,6 +9,7 @@ import shutil
 import sys
 import tempfile
 from collections.abc import Iterator
+from contextlib import closing
 from importlib import metadata, util
 from typing import NamedTuple
 
@@ -60,8 +61,8 @@ def _shared_memory(portable: bool) -> Finding:
             kind = f"unlinked files in {folder}, which has {show_bytes(shutil.disk_usage(folder).free)} free"
         else:
             kind = "memfd, which the size of /dev/shm does not limit"
-        with open(segment.create(portable), "r+b", buffering=0) as file:
-            fd, offset = file.fileno(), segment.BOARD_BYTES
+        with closing(segment.create(portable)) as file:
+            fd, offset = file.fd, segment.BOARD_BYTES
             segment.reserve(fd, offset, _PROBE_BYTES, portable)
             with mmap.mmap(fd, _PROBE_BYTES, offset=offset) as view:
                 view[:] = b"\1" * _PROBE_BYTES

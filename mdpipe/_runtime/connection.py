@@ -8,7 +8,7 @@ import socket
 import time
 from collections import deque
 from collections.abc import Iterator
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
 from itertools import zip_longest
 from typing import Any
 
@@ -40,34 +40,48 @@ class Connection:
         self._taken = 0
         self._recording: tuple[recorders.Recorder, ...] = ()
         self._feeds: dict[recorders.Recorder, recorders.Feed] = {}
-        with ExitStack() as undo, ExitStack() as passed:
-            passed.enter_context(launch.standard_streams_taken())
-            self._link = launch.SupervisorLink.acquire()
-            undo.callback(self._link.release)
-            segment_fd = segment.create(plan.settings.portable)
-            undo.callback(os.close, segment_fd)
-            stack_fd = segment.anonymous_file("mdpipe-stacks", plan.settings.portable)
-            undo.callback(os.close, stack_fd)
-            fcntl.fcntl(stack_fd, fcntl.F_SETFL, os.O_APPEND)
-            to_template, of_template = map(passed.enter_context, launch.private_pair())
-            fds = [of_template.fileno(), segment_fd, stack_fd]
-            if isinstance(ops, shipping.Packed):
-                template = launch.Child.spawn("mdpipe._runtime.template", fds, fds)
-            else:
-                template = launch.fork_template(fds, (plan, ops), inherited.locks(ops))
-            self.template = template
-            undo.callback(lambda: self.template.end(0))
-            ours, theirs = launch.private_pair()
-            undo.enter_context(ours)
-            passed.enter_context(theirs)
-            self._channel = Channel(ours, messages.ALL)
-            opened = messages.Open(plan, template.pid, sizes)
-            self._link.open(opened, [theirs.fileno(), to_template.fileno(), segment_fd, stack_fd])
-            self._channel.send(messages.Ship(), [ops.fd if isinstance(ops, shipping.Packed) else stack_fd])
-            self._mappings = Mappings(segment_fd)
-            self._seat = segment.open_seat(segment_fd, segment.TRAINER_SEAT)
-            self._files = segment_fd, stack_fd
-            self._undo = undo.pop_all()
+        self._link: launch.SupervisorLink | None = None
+        self._undo = ExitStack()
+        try:
+            with launch.standard_streams_taken(), ExitStack() as passed:
+                self._open(ops, sizes, passed)
+        except BaseException:
+            self._release()
+            raise
+
+    def _open(self, ops: shipping.Packed | list[Any], sizes: messages.Sizes, passed: ExitStack) -> None:
+        plan, undo = self._plan, self._undo
+        link = self._link = launch.SupervisorLink.acquire(self)
+        self._supervisor_pid = link.process.pid
+        rings = undo.enter_context(closing(segment.create(plan.settings.portable)))
+        stacks = undo.enter_context(closing(segment.File("mdpipe-stacks", plan.settings.portable)))
+        self._files = rings.fd, stacks.fd
+        fcntl.fcntl(stacks.fd, fcntl.F_SETFL, os.O_APPEND)
+        to_template, of_template = map(passed.enter_context, launch.private_pair())
+        fds = [of_template.fileno(), *self._files]
+        if isinstance(ops, shipping.Packed):
+            self.template = launch.Child.spawn("mdpipe._runtime.template", fds, fds)
+        else:
+            self.template = launch.fork_template(fds, (plan, ops), inherited.locks(ops))
+        ours, theirs = launch.private_pair()
+        undo.enter_context(ours)
+        passed.enter_context(theirs)
+        self._channel = Channel(ours, messages.ALL)
+        opened = messages.Open(plan, self.template.pid, sizes)
+        link.open(opened, [theirs.fileno(), to_template.fileno(), *self._files])
+        self._channel.send(messages.Ship(), [ops.fd if isinstance(ops, shipping.Packed) else stacks.fd])
+        self._mappings = Mappings(rings.fd)
+        self._seat = segment.open_seat(rings.fd, segment.TRAINER_SEAT)
+
+    def _release(self) -> None:
+        link, self._link = self._link, None
+        try:
+            self._undo.close()
+            if hasattr(self, "template"):
+                self.template.end(0)
+        finally:
+            if link is not None:
+                link.release(self)
 
     def ship(self, packed: shipping.Packed) -> None:
         self._channel.send(messages.Ship(), [packed.fd])
@@ -97,7 +111,7 @@ class Connection:
                     raise Overdue
                 message = self._channel.receive()
             except Closed:
-                pid = self._link.process.pid
+                pid = self._supervisor_pid
                 raise PipelineError(
                     f"The pipeline's supervisor (pid {pid}) has died. state_dict() still gives the position"
                 ) from None
@@ -206,6 +220,8 @@ class Connection:
         self._mappings.clear()
         self._inbox.clear()
         self._seat.release()  # a traceback may hold it, and it holds a descriptor
-        if not at_once:
-            self.template.end()  # before the supervisor, which would kill it while it reaps its workers
-        self._undo.close()
+        try:
+            if not at_once:
+                self.template.end()  # before the supervisor, which would kill it while it reaps its workers
+        finally:
+            self._release()

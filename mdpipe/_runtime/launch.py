@@ -12,7 +12,7 @@ import threading
 import time
 import warnings
 import weakref
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
@@ -37,7 +37,8 @@ _BOOT = "import sys; sys.path[:] = {paths!a}; del sys.argv[0]; from {module} imp
 _EXIT_WAIT_S = 2.0
 _LOCK_WAIT_S = 0.5
 
-_sockets: weakref.WeakSet[socket.socket] = weakref.WeakSet()
+# Not a WeakSet: it runs Python code when a member goes, and a Ctrl-C there would be swallowed.
+_sockets: list[weakref.ref[socket.socket]] = []
 _forking = threading.RLock()
 
 
@@ -45,7 +46,7 @@ def private_pair() -> tuple[socket.socket, socket.socket]:
     """A fork of the trainer must keep neither end: their closing is how each side sees the other go."""
     with _forking:
         ends = channel.pair()
-        _sockets.update(ends)
+        _sockets[:] = [*(each for each in _sockets if each()), *map(weakref.ref, ends)]
     return ends
 
 
@@ -163,52 +164,60 @@ def fork_template(fds: Sequence[int], loaded: Any, locks: Iterable[Any]) -> Chil
 
 
 class SupervisorLink:
-    """The trainer's one supervisor. It lives while any pipeline does."""
+    """The trainer's one supervisor. It lives while any pipeline does.
 
-    _current: SupervisorLink | None = None
+    Only its users hold it, so it also goes with one that a Ctrl-C kept from calling `release`.
+    """
+
+    _current: Callable[[], SupervisorLink | None] = staticmethod(lambda: None)
     _lock = threading.RLock()
 
     def __init__(self) -> None:
         ours, theirs = private_pair()
-        with theirs:
-            fd = theirs.fileno()
-            self.process = Child.spawn("mdpipe._runtime.supervisor", [fd, os.getpid()], [fd])
+        try:
+            with theirs:
+                fd = theirs.fileno()
+                self.process = Child.spawn("mdpipe._runtime.supervisor", [fd, os.getpid()], [fd])
+        except BaseException:
+            ours.close()  # the process may exist, and the traceback keeps this end open
+            raise
         self._control = Channel(ours, messages.ALL)
-        self._users = 0
+        self._users: set[weakref.ref[object]] = set()
+        self._ended = False
 
     @classmethod
-    def acquire(cls) -> SupervisorLink:
+    def acquire(cls, user: object) -> SupervisorLink:
         with cls._lock:
-            link = cls._current
-            if link is not None:
-                link._users += 1  # first, since a finalizer may release it at any moment
-                if link is cls._current and not link.process.has_exited():
+            if (link := cls._current()) is not None:
+                link._users.add(weakref.ref(user))  # first, since a finalizer may release it at any moment
+                if not link._ended and not link.process.has_exited():
                     return link
-                link._users -= 1
+                link._users.discard(weakref.ref(user))
             link = cls()
-            link._users, cls._current = 1, link
+            link._users.add(weakref.ref(user))
+            cls._current = weakref.ref(link)
             return link
 
     def open(self, message: messages.Open, fds: Sequence[int]) -> None:
         with self._lock:
             self._control.send(message, fds)
 
-    def release(self) -> None:
+    def release(self, user: object) -> None:
         with self._lock:
-            self._users -= 1
+            self._users -= {each for each in self._users.copy() if each() in (None, user)}
             if self._users:
                 return
-            if SupervisorLink._current is self:
-                SupervisorLink._current = None
+            self._ended = True
         self._control.close()
         self.process.end(0)  # it has nothing to save
 
 
 def _after_fork() -> None:
     _forking._at_fork_reinit()  # type: ignore[attr-defined]
-    for each in list(_sockets):
-        each.close()
-    SupervisorLink._current, SupervisorLink._lock = None, threading.RLock()
+    for each in _sockets:
+        if (end := each()) is not None:
+            end.close()
+    SupervisorLink._current, SupervisorLink._lock = staticmethod(lambda: None), threading.RLock()
 
 
 os.register_at_fork(before=_forking.acquire, after_in_parent=_forking.release, after_in_child=_after_fork)

@@ -4,12 +4,10 @@ from __future__ import annotations
 
 import io
 import mmap
-import os
 import pickle
 import struct
 import sys
 import threading
-import weakref
 from typing import Any
 
 import cloudpickle
@@ -63,13 +61,8 @@ def _being_imported() -> list[Any]:
     ]
 
 
-class Packed:
-    """A file: the sizes of its parts, the pickle, then each buffer at a page's start."""
-
-    def __init__(self, portable: bool) -> None:
-        with launch.standard_streams_taken():
-            self.fd = segment.anonymous_file("mdpipe-ops", portable)
-        weakref.finalize(self, os.close, self.fd).atexit = False
+class Packed(segment.File):
+    """The sizes of its parts, the pickle, then each buffer at a page's start."""
 
 
 def pack(plan: Plan, ops: list[Any]) -> Packed:
@@ -90,7 +83,8 @@ def pack(plan: Plan, ops: list[Any]) -> Packed:
             for module in modules:
                 cloudpickle.unregister_pickle_by_value(module)
     parts = [file.getbuffer(), *pickler.buffers]
-    packed = Packed(plan.settings.portable)
+    with launch.standard_streams_taken():
+        packed = Packed("mdpipe-ops", plan.settings.portable)
     with open(packed.fd, "wb", closefd=False) as target:
         target.write(struct.pack(f"<{len(parts) + 1}Q", len(parts), *(part.nbytes for part in parts)))
         for part in parts:

@@ -8,7 +8,6 @@ import os
 import threading
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import numpy as np
 
@@ -30,14 +29,15 @@ _munmap = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t)(("mun
 class _Pages:
     """Mapped for as long as any array uses them, so a batch outlives its pipeline."""
 
+    __slots__ = ("__array_interface__", "__del__", "_address", "_size")
+
     def __init__(self, fd: int, extent: Extent) -> None:
-        self._unmap: Any = None
         offset, self._size = extent
         self._address = _mmap(None, self._size, mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED, fd, offset)
         if self._address == _MAP_FAILED:
             code = ctypes.get_errno()
             raise OSError(code, f"cannot map {self._size:,} bytes of shared memory: {os.strerror(code)}")
-        self._unmap = _munmap
+        self.__del__ = partial(_munmap, self._address, self._size)
         self.__array_interface__ = {
             "version": 3, "typestr": "|u1", "shape": (self._size,), "data": (self._address, False),
         }  # fmt: skip
@@ -49,10 +49,6 @@ class _Pages:
         flags = mmap.MAP_PRIVATE | mmap.MAP_ANON | _MAP_FIXED
         if _mmap(self._address, self._size, mmap.PROT_READ | mmap.PROT_WRITE, flags, -1, 0) != _MAP_FAILED:
             ctypes.memmove(self._address, content, self._size)
-
-    def __del__(self) -> None:
-        if self._unmap is not None:
-            self._unmap(self._address, self._size)
 
 
 class Mappings:

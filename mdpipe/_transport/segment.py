@@ -9,11 +9,11 @@ from __future__ import annotations
 
 import ctypes
 import fcntl
+import io
 import mmap
 import os
 import struct
 import sys
-import tempfile
 
 SEAT_BYTES = 64
 SEATS = 4096
@@ -25,20 +25,27 @@ _PUNCH_KEEPING_SIZE = 3  # FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE
 _F_PUNCHHOLE = 99  # macOS
 
 
-def anonymous_file(name: str, portable: bool) -> int:
-    """A descriptor that only its owner's processes can reach."""
-    if portable or not hasattr(os, "memfd_create"):
-        with tempfile.TemporaryFile(prefix=name) as file:
-            return os.dup(file.fileno())
-    fd = os.memfd_create(name)
-    os.fchmod(fd, 0o600)
-    return fd
+class File:
+    """A file that only its owner's processes can reach. It is closed when it is dropped."""
+
+    __slots__ = ("__del__", "close", "fd")
+
+    def __init__(self, name: str, portable: bool) -> None:
+        if portable or not hasattr(os, "memfd_create"):
+            import tempfile
+
+            with tempfile.TemporaryFile(prefix=name) as file:
+                self.fd = os.dup(file.fileno())
+        else:
+            self.fd = os.memfd_create(name)
+        self.__del__ = self.close = io.FileIO(self.fd).close  # no Python code, which would swallow a Ctrl-C
+        os.fchmod(self.fd, 0o600)
 
 
-def create(portable: bool) -> int:
-    fd = anonymous_file("mdpipe-rings", portable)
-    reserve(fd, 0, BOARD_BYTES, portable)
-    return fd
+def create(portable: bool) -> File:
+    file = File("mdpipe-rings", portable)
+    reserve(file.fd, 0, BOARD_BYTES, portable)
+    return file
 
 
 def reserve(fd: int, offset: int, size: int, portable: bool) -> None:

@@ -150,35 +150,70 @@ def test_ctrl_c_gives_one_keyboard_interrupt_and_the_dataset_iterates_again(tmp_
     assert_gone(pids)
 
 
+# Python runs a signal's handler as a function begins and after a C call: a profile hook sees both.
 ANY_MOMENT = """
-import random
-chance = random.Random(0)
+import gc, psutil, random
+gc.disable()  # nothing may wait for a collection
 dataset = numbers(300).map(lambda x: np.full(1 << 14, x)).repeat()
-start(dataset).close()
-signal.signal(signal.SIGALRM, signal.default_int_handler)
-for attempt in range(16):
-    iterator = None
+tried = set()
+
+def interrupted(call, share=1):
+    chance = random.Random(len(tried))
+
+    def hook(frame, event, _):
+        ours = frame
+        while ours and not ours.f_globals.get("__name__", "").startswith("mdpipe"):
+            ours = ours.f_back
+        if not ours or event not in ("call", "c_return") or frame.f_globals.get("__name__") == "weakref":
+            return  # Python itself drops what the callback of a weak reference raises
+        moment = ours.f_code, ours.f_lineno, frame.f_code, frame.f_lasti, event
+        if moment not in tried and ours.f_globals["__name__"].split(".")[1] in sys.argv[2:]:
+            tried.add(moment)
+            if chance.random() < share:
+                hook.raised = True
+                raise KeyboardInterrupt
+
+    sys.setprofile(hook)
     try:
-        if attempt % 4 == 0:
-            next(iterator := start(dataset))
-        signal.setitimer(signal.ITIMER_REAL, chance.uniform(0.0001, 0.012))
-        iterator = iterator or start(dataset)
-        for _ in range(10**6):
-            next(iterator)
-        sys.exit("an interrupt was swallowed")
+        call()
     except KeyboardInterrupt:
-        if attempt % 4 == 0:
-            first, second = (int(next(iterator)[0][-1]) for _ in range(2))
-            assert second == (first + 1) % 300
-    del iterator
-report()
+        return True
+    finally:
+        sys.setprofile(None)
+    assert not hasattr(hook, "raised"), "an interrupt was swallowed"
+    return False
+
+def running():
+    try:
+        return any(child.status() != "zombie" for child in psutil.Process().children(recursive=True))
+    except psutil.NoSuchProcess:
+        return True
+
+start(dataset).close()
+count, kept = 0, []
+if sys.argv[1] == "starting":
+    while interrupted(lambda: kept.append(start(dataset))):
+        count, deadline = count + 1, time.monotonic() + 30
+        while running():
+            assert time.monotonic() < deadline, f"interrupt {count} left a process"
+            time.sleep(0.002)
+else:
+    kept.append(start(dataset))
+    next(kept[0])
+    while interrupted(lambda: [next(kept[0]) for _ in range(200)], share=0.1):
+        count += 1
+        first, second = (int(next(kept[0])[0][-1]) for _ in range(2))
+        assert second == (first + 1) % 300
+kept.clear()
+report(count)
 sys.stdin.readline()
 """
 
 
 @slow
-def test_ctrl_c_at_any_moment_leaves_nothing(tmp_path):
-    with running(tmp_path, ANY_MOMENT) as process:
-        heard(process)
+@pytest.mark.parametrize("phase, least", [("starting", 100), ("reading", 3)])
+def test_ctrl_c_at_any_moment_leaves_nothing(tmp_path, phase, least):
+    with running(tmp_path, ANY_MOMENT, phase, "_runtime", "_backends", "_transport", "dataset") as process:
+        assert heard(process)[0] >= least
         assert_gone(descendants(process.pid))
         assert process.communicate(timeout=60)[1] == ""

@@ -26,7 +26,8 @@ class LedgerModel(RuleBasedStateMachine):
 
     @initialize(portable=st.booleans())
     def open(self, portable):
-        self.fd = segment.create(portable)
+        self.file = segment.create(portable)
+        self.fd = self.file.fd
         self.ledger = Ledger(self.fd, 2, portable)
         self.refs, self.leases, self.contents = Counter(), Counter(), {}
         self.written = 0
@@ -35,7 +36,7 @@ class LedgerModel(RuleBasedStateMachine):
         if self.fd is not None:
             self.ledger.punch_unleased()
             self.check_contents(self.leases)
-            os.close(self.fd)
+            self.file.close()
 
     def check_contents(self, extents):
         for offset, size in extents:
