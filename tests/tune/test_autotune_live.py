@@ -13,6 +13,8 @@ from tune_support import MIB
 
 import mdpipe as ds
 
+QUICK_STEP_S = 0.01  # calls for five workers even where a busy machine doubles it
+
 
 @pytest.fixture(autouse=True)
 def tuned(fresh_config, caplog):
@@ -37,7 +39,7 @@ class Remote:
 
 
 def starving(rows=10**5, **pool):
-    """A trainer with steps of 20 ms needs six workers."""
+    """A trainer with steps of 20 ms needs six workers, and one with `QUICK_STEP_S` twice as many."""
     return numbers(rows).map(waits(0.03), **pool).batch(4)
 
 
@@ -69,7 +71,7 @@ def test_a_starved_trainer_gains_workers_and_gets_the_same_rows(where, caplog):
     index = int(where == "map")
     dataset = starving() if index else ds.GeneratorDataset(Remote(), ["x"], shuffle=False).batch(4)
     with opened(dataset) as iterator:
-        batches = train_until(iterator, lambda stats: len(stats.ops[index].pids) >= 5)
+        batches = train_until(iterator, lambda stats: len(stats.ops[index].pids) >= 5, QUICK_STEP_S)
         name = iterator.stats().ops[index].name
     assert np.ravel(batches).tolist() == list(range(4 * len(batches)))
     assert any(text.startswith(f"{name} num_parallel_workers: old value 2") for text in warnings(caplog))
@@ -94,6 +96,7 @@ def images(rows=10**5, **pool):
 
 @pytest.mark.slow
 def test_a_slow_trainer_gets_workers_and_memory_back(caplog):
+    ds.config._set(chunk_units=4)  # or the full rings can hold half a minute of steps
     ds.config.set_num_parallel_workers(8)
     ds.config.set_prefetch_size(16)
     with opened(images()) as iterator:
@@ -102,11 +105,12 @@ def test_a_slow_trainer_gets_workers_and_memory_back(caplog):
         pids = wait_until(
             lambda: len(pids := [p for op in iterator.stats().ops for p in op.pids]) == 24 and pids
         )
-        train_until(
-            iterator, lambda now: sizes.append(now.shared_bytes) or sizes[-1] < 0.3 * max(sizes), 0.04
-        )
-        wait_until(lambda: sum(map(alive, pids)) <= 4)
-        assert iterator.stats().bottleneck == "network"
+
+        def given_back(now):  # perhaps in several moves, and the tuner moves only while the trainer reads
+            sizes.append(now.shared_bytes)
+            return sizes[-1] < 0.3 * max(sizes) and sum(map(alive, pids)) <= 4 and now.bottleneck == "network"
+
+        train_until(iterator, given_back, 0.04)
     assert "MapOp(ID:3) prefetch_size: old value 16" in caplog.text
 
 
@@ -151,9 +155,13 @@ def test_the_environment_switch_and_stderr_without_logging(tmp_path, monkeypatch
 @pytest.mark.parametrize(("pool", "most"), [({"max_workers": 3}, 3), ({"pinned": True}, 2)])
 def test_caps_and_pins_hold(pool, most):
     with opened(starving(num_parallel_workers=2, **pool)) as iterator:
-        train_until(iterator, lambda stats: stats.steps > 30 and workers(stats) == most)
-        assert workers(iterator.stats()) == most
-    assert "MapOp(ID:3) has the most workers that you allow it" in iterator.explain()
+
+        def held(stats):  # just after any move, explain() says only that it is not yet measured
+            assert workers(stats) <= most
+            capped = stats.steps > 30 and workers(stats) == most
+            return capped and "MapOp(ID:3) has the most workers that you allow it" in iterator.explain()
+
+        train_until(iterator, held)
 
 
 def test_explain_advises_on_a_plain_generator_with_tuning_off():
@@ -168,7 +176,7 @@ def test_explain_advises_on_a_plain_generator_with_tuning_off():
 def test_tensorflow_72369_the_choice_is_readable_saved_and_reused(tmp_path, caplog):
     ds.config.set_enable_autotune(True, tmp_path / "tuned")
     with opened(starving()) as training:
-        train_until(training, lambda stats: workers(stats) >= 5)
+        train_until(training, lambda stats: workers(stats) >= 5, QUICK_STEP_S)
         with opened(numbers(8).batch(4)) as validation:
             list(validation)
         assert "MapOp(ID:3)" in training.explain()
@@ -188,10 +196,11 @@ def test_tensorflow_72369_the_choice_is_readable_saved_and_reused(tmp_path, capl
 
 @pytest.mark.slow
 def test_ray_45331_a_validation_run_leaves_the_training_pools_alone():
-    training = opened(numbers(4 * 40).map(waits(0.015), num_parallel_workers=8).batch(4))
+    # It needs two workers. Noise can make the tuner undo a cut, so it starts with no more than three.
+    training = opened(numbers(4 * 40).map(waits(0.015), num_parallel_workers=3).batch(4))
     validation = opened(starving(48, num_parallel_workers=4))
     with training, validation:
-        train_until(training, lambda stats: workers(stats) <= 3, 0.05)
+        train_until(training, lambda stats: workers(stats, 0) == 1, 0.05)  # spare workers were given back
         sizes = set()
         for iterator in (training, validation, training):
             for _ in iterator:
@@ -208,7 +217,8 @@ def test_an_idle_validation_pipeline_gives_way():
     with opened(images(num_parallel_workers=6)) as validation:
         train_until(validation, lambda stats: stats.steps >= 10)
         assert workers(validation.stats()) == 6
-        hungry = numbers(10**5).map(lambda x: waits(0.03)(np.zeros(MIB, np.uint8))).batch(4)
+        # Four workers fit with room to spare once the validation pipeline has shrunk, and not before.
+        hungry = numbers(10**5).map(lambda x: waits(0.03)(np.zeros(MIB // 2, np.uint8))).batch(4)
         with opened(hungry) as training:
             train_until(training, lambda stats: workers(stats) >= 4 and workers(validation.stats()) < 6)
         assert next(validation)[0][0, 0] == 40
@@ -216,9 +226,11 @@ def test_an_idle_validation_pipeline_gives_way():
 
 @pytest.mark.slow
 def test_ray_40753_a_paused_trainer_costs_nothing_and_changes_nothing(caplog):
+    ds.config._set(chunk_units=4)  # or the size of the source's slots follows how fast its ring first filled
     ds.config.set_multiprocessing_timeout_interval(1)
     with opened(numbers(10**5).map(waits(0.015)).batch(4)) as iterator:
         train_until(iterator, lambda stats: stats.steps >= 10, 0.05)
+        caplog.clear()  # a start that took over a second was rightly reported as a stall
         stats = iterator.stats()
         family = [psutil.Process(pid) for pid in (stats.supervisor_pid, *stats.ops[1].pids)]
 
