@@ -128,6 +128,7 @@ def straggling(tmp_path):
         (tmp_path / str(x)).touch()
         return x
 
+    ds.config._set(chunk_units=4)  # or the machine's speed decides which rows share the slow one's chunk
     return numbers(300).map(work, num_parallel_workers=2)
 
 

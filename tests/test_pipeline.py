@@ -84,7 +84,8 @@ def test_a_map_runs_in_its_pool_and_workers_persist_across_epochs():
 def test_a_slot_reads_back_with_pyarrow_as_a_record_batch():
     images = np.arange(2 * 300 * 300, dtype=np.float32).reshape(2, 300, 300)
     dataset = ds.NumpySlicesDataset({"image": images}, shuffle=False).take(1)
-    with dataset.create_tuple_iterator(output_numpy=True) as iterator:
+    # One epoch: the next would be writing the same bytes to another slot while the segment is read.
+    with dataset.create_tuple_iterator(num_epochs=1, output_numpy=True) as iterator:
         (held,) = next(iterator)
         with open(segment_path(iterator), "rb") as file:
             shared = file.read()

@@ -8,6 +8,7 @@ import resource
 import signal
 import stat
 import textwrap
+import time
 
 import psutil
 from support import alive, run_script, wait_until
@@ -41,6 +42,13 @@ def full_crew(iterator):
         return all(sum(map(alive, op.pids)) == op.num_parallel_workers for op in found) and found
 
     return wait_until(ops)
+
+
+def sleep_through(processes, seconds):
+    """Whether all of them sleep, and none wakes for that long."""
+    before = [(each.num_ctx_switches(), each.status()) for each in processes]
+    time.sleep(seconds)
+    return before == [(each.num_ctx_switches(), psutil.STATUS_SLEEPING) for each in processes]
 
 
 def template_of(iterator):

@@ -5,8 +5,8 @@ import socket
 
 import psutil
 import pytest
-from fault_support import descendants, full_crew, open_files, rings_path
-from support import numbers
+from fault_support import descendants, full_crew, open_files, rings_path, sleep_through
+from support import numbers, wait_until
 
 NOBODY = 65534
 
@@ -21,6 +21,7 @@ def iterator(request, monkeypatch):
 
 def test_no_file_has_a_name_and_no_socket_an_address(iterator):
     processes = [psutil.Process(pid) for pid in descendants(os.getpid())]
+    wait_until(lambda: sleep_through(processes, 0.02))  # one that is starting may have a module's file open
     sockets = [each for process in processes for each in process.net_connections("all")]
     assert len(sockets) >= len(processes) == 6
     assert {(each.family, each.laddr, each.raddr) for each in sockets} == {(socket.AF_UNIX, "", "")}

@@ -42,7 +42,7 @@ def test_a_worker_killed_while_it_writes_changes_nothing(tmp_path, caplog, monke
     with dataset.create_tuple_iterator(output_numpy=True) as iterator:
         assert np.array_equal(list(iterator), expected)
         assert [op.restarts for op in iterator.stats().ops] == [0, 2, 0]
-    crashed, killed = warnings(caplog)
+    crashed, killed = sorted(warnings(caplog), key=lambda text: "SIGKILL" in text)  # either may die first
     assert "MapOp(ID:3)" in crashed and "SIGSEGV on row 45" in crashed
     assert "SIGKILL" in killed and "OOM killer" in killed
 

@@ -9,7 +9,7 @@ import time
 
 import psutil
 import pytest
-from fault_support import descendants, full_crew, take, values, warnings
+from fault_support import descendants, full_crew, sleep_through, take, values, warnings
 from support import numbers, wait_until
 
 import mdpipe as ds
@@ -123,13 +123,7 @@ def test_a_paused_trainer_wakes_no_process_and_no_watchdog(caplog):
     with numbers(100).repeat().map(abs).batch(4).create_tuple_iterator(output_numpy=True) as iterator:
         next(iterator)
         processes = [psutil.Process(pid) for pid in descendants(os.getpid())]
-
-        def sleeps_through(seconds):
-            before = [(each.num_ctx_switches(), each.status()) for each in processes]
-            time.sleep(seconds)
-            return before == [(each.num_ctx_switches(), psutil.STATUS_SLEEPING) for each in processes]
-
-        wait_until(lambda: sleeps_through(0.1) and sleeps_through(1.3))
+        wait_until(lambda: sleep_through(processes, 0.1) and sleep_through(processes, 1.3))
         assert take(iterator, 1) == [[4, 5, 6, 7]]
     assert warnings(caplog, "A worker") == []
 

@@ -111,7 +111,7 @@ def test_workers_see_the_dataset_anew_unless_they_persist(persistent):
         seen += [(epochs[0].item(), pids[0].item(), loader.stats().supervisor_pid) for epochs, pids in loader]
     epochs, pids, supervisors = zip(*seen)
     assert epochs == ((0, 0, 0) if persistent else (0, 1, 2))
-    assert [alive(each) for each in pids] == [persistent, persistent, True]
+    wait_until(lambda: [alive(each) for each in pids] == [persistent, persistent, True])
     assert len(set(supervisors)) == 1
     assert loader.stats().steps == 3
     assert "DataLoaderOp" in loader.stats().ops[0].name
