@@ -3,7 +3,6 @@
 import json
 import os
 import signal
-import socket
 import subprocess
 import sys
 
@@ -53,11 +52,9 @@ dist.destroy_process_group()
 
 
 def torchrun(folder, ranks):
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
     command = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]
-    command += ["--master-addr=127.0.0.1", "--local-addr=127.0.0.1", f"--master-port={port}", "train.py"]
+    # Port 0: one that was found free beforehand could be taken by the time that torchrun binds it.
+    command += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1", "train.py"]
     loopback = "lo0" if sys.platform == "darwin" else "lo"
     with open(folder / "log", "a") as log:
         environment = os.environ | {"GLOO_SOCKET_IFNAME": loopback}
