@@ -158,6 +158,7 @@ def test_augmentation_jitters_cuts_a_square_and_leaves_its_input():
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(600)
 def test_resnet_learns(tmp_path):
     pytest.importorskip("torch")
     run = run_demo(tmp_path, "--data", small_data(tmp_path, 1600), "--model", "resnet", "--epochs", 3)
@@ -165,6 +166,7 @@ def test_resnet_learns(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(600)
 @pytest.mark.skipif(not os.environ.get("MDPIPE_TEST_DATA"), reason="MDPIPE_TEST_DATA names no real data")
 def test_passes_thirty_percent_on_real_images(tmp_path):
     run = run_demo(tmp_path, "--data", Path(os.environ["MDPIPE_TEST_DATA"], "cifar10").absolute())
