@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-import importlib as _importlib
 import typing as _typing
+
+from mdpipe._plan import lazy as _lazy
 
 __version__ = "0.1.0"
 
@@ -21,10 +22,7 @@ _HOMES = {
     "sources": "ArrowDataset CSVDataset Cifar10Dataset Cifar100Dataset GeneratorDataset ImageFolderDataset "
     "HuggingFaceDataset JsonlDataset MnistDataset NumpySlicesDataset ParquetDataset Shuffle TextFileDataset",
 }
-_HOME_OF = {name: home for home, names in _HOMES.items() for name in names.split()}
 _MODULES = ("config", "samplers", "transforms", "vision")
-
-__all__ = sorted([*_HOME_OF, *_MODULES])
 
 if _typing.TYPE_CHECKING:
     from mdpipe import config as config
@@ -43,14 +41,4 @@ if _typing.TYPE_CHECKING:
     from mdpipe.samplers import *  # noqa: F403
     from mdpipe.sources import *  # noqa: F403
 else:
-
-    def __getattr__(name):
-        if name in _MODULES:
-            return _importlib.import_module(f"mdpipe.{name}")
-        if name not in _HOME_OF:
-            raise AttributeError(f"module 'mdpipe' has no attribute {name!r}")
-        globals()[name] = getattr(_importlib.import_module(f"mdpipe.{_HOME_OF[name]}"), name)
-        return globals()[name]
-
-    def __dir__():
-        return __all__
+    __getattr__ = _lazy.exports(globals(), _HOMES, _MODULES)

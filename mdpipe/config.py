@@ -5,13 +5,15 @@ from __future__ import annotations
 import enum
 import os
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from mdpipe._ops import draws
 from mdpipe._plan.checks import check_bool, check_choice, check_int, check_number
 from mdpipe._plan.graph import MAX_DEPTH, MAX_WORKERS, Settings
 from mdpipe._runtime import log, ranks
-from mdpipe._tune import saved
+
+if TYPE_CHECKING:
+    from mdpipe._tune import saved
 
 
 class ErrorSamplesMode(enum.IntEnum):
@@ -142,6 +144,8 @@ def load_autotune(path: str | os.PathLike[str] | None) -> None:
     if path is None:
         _loaded = None
         return
+    from mdpipe._tune import saved
+
     with open(os.fspath(path), "rb") as file:
         _loaded = saved.parse(file.read(saved.MAX_FILE_BYTES + 1), path)
 

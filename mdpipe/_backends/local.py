@@ -17,9 +17,9 @@ from mdpipe._plan.graph import Plan
 from mdpipe._plan.streams import End
 from mdpipe._runtime import inherited, launch, messages, shipping
 from mdpipe._runtime.connection import Connection
-from mdpipe._runtime.crew import exit_cause
 from mdpipe._runtime.log import log
 from mdpipe._runtime.messages import Lost, Sizes
+from mdpipe._runtime.processes import exit_cause
 
 
 @contextmanager
@@ -34,7 +34,9 @@ def _limits_named() -> Iterator[None]:
 class LocalBackend(Backend):
     """Outlives its connection, which is made again when the template dies or a call is interrupted."""
 
-    def __init__(self, plan: Plan, ops: Sequence[Any], sizes: Sizes, finished: Callable[..., None]) -> None:
+    def __init__(
+        self, plan: Plan, ops: Sequence[Any], sizes: Sizes, finished: Callable[..., None] | None
+    ) -> None:
         if launch.loading:
             raise RuntimeError("a module that a pipeline's functions come from starts a pipeline on import")
         self._plan = plan
@@ -170,5 +172,5 @@ class LocalBackend(Backend):
             connection.close(at_once=result is None)
             ops = tuple(replace(op, pids=(), actors=(), shared_bytes=0) for op in self._stats.ops)
             self._stats = replace(self._stats, ops=ops, shared_bytes=0)
-        if result is not None:
+        if result is not None and self._finished is not None:
             self._finished(*result)

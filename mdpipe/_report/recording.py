@@ -14,7 +14,7 @@ from mdpipe._metrics.window import Verdict, Window
 from mdpipe._report import output
 from mdpipe._report.profile import Decision, Pipeline, Profile, Sample, thinned
 from mdpipe._runtime.log import log
-from mdpipe._tune import Action
+from mdpipe._tune.actions import Action
 
 MAX_SAMPLES = 400  # for each pipeline
 MAX_DECISIONS = 2000  # beyond it the middle ones go: the first show the climb, the last the present

@@ -16,6 +16,7 @@ from mdpipe._plan.work import Held
 from mdpipe._runtime import messages
 from mdpipe._runtime.loop import Loop
 from mdpipe._runtime.pool import Pool, Worker
+from mdpipe._runtime.processes import exit_cause
 from mdpipe._transport import channel, segment
 from mdpipe._transport.channel import Channel
 
@@ -31,14 +32,6 @@ class Listener(Protocol):
     def fail(self, failure: Failure) -> None: ...
     def warn(self, text: str) -> None: ...
     def on_joined(self, joined: messages.Joined) -> None: ...
-
-
-def exit_cause(code: int) -> str:
-    if code >= 0:
-        return f"exited with status {code}"
-    hint = " (by the OOM killer, if memory is short)" if -code == signal.SIGKILL else ""
-    names = {each.value: each.name for each in signal.Signals}
-    return f"was killed by {names.get(-code, f'signal {-code}')}{hint}"
 
 
 class Crew:

@@ -45,15 +45,6 @@ def detect(
     return Budget(float(own_cores), int(own_memory), max(1, int(processes)), strict_cores=strict)
 
 
-def allow_all_descriptors() -> None:
-    """For our own processes, which need some for each worker."""
-    try:
-        hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
-    except (ValueError, OSError):
-        pass
-
-
 def _allowed_cores() -> float:
     affinity = getattr(os, "sched_getaffinity", None)  # absent on macOS
     return len(affinity(0)) if affinity else os.cpu_count() or 1

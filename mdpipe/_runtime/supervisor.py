@@ -8,9 +8,10 @@ import socket
 import time
 from typing import Any
 
-from mdpipe._runtime import limits, messages
+from mdpipe._runtime import messages
 from mdpipe._runtime.loop import Loop
 from mdpipe._runtime.pipeline import Pipeline
+from mdpipe._runtime.processes import allow_all_descriptors
 from mdpipe._runtime.tuning import Tuning
 from mdpipe._transport.channel import Channel
 
@@ -63,6 +64,6 @@ class Supervisor:
 
 def main(control_fd: int, trainer_pid: int) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    limits.allow_all_descriptors()
+    allow_all_descriptors()
     gc.freeze()
     Supervisor(control_fd, trainer_pid).run()

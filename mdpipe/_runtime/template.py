@@ -22,9 +22,9 @@ from typing import Any, NoReturn
 from mdpipe._ops.job import describe
 from mdpipe._ops.op import Op
 from mdpipe._plan.graph import Plan
-from mdpipe._runtime import launch, limits, messages, shipping, worker
+from mdpipe._runtime import launch, messages, shipping, worker
+from mdpipe._runtime.processes import STACK_SIGNAL, allow_all_descriptors
 from mdpipe._runtime.remote.link import GatewayLink
-from mdpipe._runtime.watchdog import STACK_SIGNAL
 from mdpipe._transport import segment
 from mdpipe._transport.channel import Channel, Closed
 
@@ -182,7 +182,7 @@ def main(fd: int, segment_fd: int, stack_fd: int, loaded: tuple[Plan, list[Op]] 
     signal.pthread_sigmask(signal.SIG_SETMASK, ())  # the trainer's thread may have blocked SIGCHLD
     faulthandler.register(STACK_SIGNAL, stack_fd, all_threads=False)  # workers inherit both
     faulthandler.enable(stack_fd, all_threads=False)
-    limits.allow_all_descriptors()
+    allow_all_descriptors()
     for each in (fd, segment_fd, stack_fd):
         os.set_inheritable(each, False)
     keep_heap_warm(16 << 20, 32 << 20)

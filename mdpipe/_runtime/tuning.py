@@ -16,8 +16,9 @@ from mdpipe._runtime import limits, messages
 from mdpipe._runtime.dispatch import Dispatcher
 from mdpipe._runtime.pool import Pool
 from mdpipe._runtime.sampler import Sampler
-from mdpipe._tune import Action, Line, Tuner, share
-from mdpipe._tune.actions import WORKERS
+from mdpipe._tune.actions import WORKERS, Action, Line
+from mdpipe._tune.sharing import share
+from mdpipe._tune.tuner import Tuner
 
 _IDLE_AFTER_S = 1.0
 _JUDGE_EVERY_S = 5.0

@@ -10,9 +10,9 @@ from mdpipe._plan.errors import Failure
 from mdpipe._plan.graph import Kind, Settings
 from mdpipe._plan.stages import Task
 from mdpipe._runtime.pool import Worker, send_signal
+from mdpipe._runtime.processes import STACK_SIGNAL
 from mdpipe._transport import segment
 
-STACK_SIGNAL = signal.SIGWINCH  # harmless to a process that has no handler for it yet
 MAX_STRIKES = 3  # deaths on one row before it counts as bad
 _MAX_TASK_DEATHS = 12  # where no row is to blame
 _ABANDONED_GRACE_S = 2.0

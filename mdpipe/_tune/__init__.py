@@ -4,10 +4,3 @@ The runtime gives each pipeline a `Tuner` and feeds it every window. Before it d
 process's budget with `share(total, [tuner.demand(idle) ...])`. An idle pipeline sends no windows, so the
 runtime calls its `Tuner.fit(budget)` instead, and applies those actions like any others.
 """
-
-from mdpipe._tune import saved
-from mdpipe._tune.actions import Action, Line
-from mdpipe._tune.sharing import Demand, share
-from mdpipe._tune.tuner import Tuner
-
-__all__ = ["Action", "Demand", "Line", "Tuner", "saved", "share"]

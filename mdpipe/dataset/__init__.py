@@ -1,18 +1,26 @@
 """Datasets, their iterators, and the training loop."""
 
-from mdpipe.dataset._dataset import Dataset, mix, zip
-from mdpipe.dataset._iterator import Iterator
-from mdpipe.dataset._serial import deserialize, serialize
-from mdpipe.dataset._train import EpochResult, TrainResult, train
+import typing as _typing
 
-__all__ = [
-    "Dataset",
-    "EpochResult",
-    "Iterator",
-    "TrainResult",
-    "deserialize",
-    "mix",
-    "serialize",
-    "train",
-    "zip",
-]
+from mdpipe._plan import lazy as _lazy
+
+if _typing.TYPE_CHECKING:
+    from mdpipe.dataset._dataset import Dataset as Dataset
+    from mdpipe.dataset._dataset import mix as mix
+    from mdpipe.dataset._dataset import zip as zip
+    from mdpipe.dataset._iterator import Iterator as Iterator
+    from mdpipe.dataset._serial import deserialize as deserialize
+    from mdpipe.dataset._serial import serialize as serialize
+    from mdpipe.dataset._train import EpochResult as EpochResult
+    from mdpipe.dataset._train import TrainResult as TrainResult
+    from mdpipe.dataset._train import train as train
+else:
+    __getattr__ = _lazy.exports(
+        globals(),
+        {
+            "_dataset": "Dataset mix zip",
+            "_iterator": "Iterator",
+            "_serial": "deserialize serialize",
+            "_train": "EpochResult TrainResult train",
+        },
+    )

@@ -1,27 +1,35 @@
 """Datasets that read rows from somewhere."""
 
-from mdpipe.sources._arrow import ArrowDataset, ParquetDataset
-from mdpipe.sources._base import Shuffle
-from mdpipe.sources._cifar import Cifar10Dataset, Cifar100Dataset
-from mdpipe.sources._folder import ImageFolderDataset
-from mdpipe.sources._generator import GeneratorDataset
-from mdpipe.sources._huggingface import HuggingFaceDataset
-from mdpipe.sources._mnist import MnistDataset
-from mdpipe.sources._slices import NumpySlicesDataset
-from mdpipe.sources._text import CSVDataset, JsonlDataset, TextFileDataset
+import typing as _typing
 
-__all__ = [
-    "ArrowDataset",
-    "CSVDataset",
-    "Cifar10Dataset",
-    "Cifar100Dataset",
-    "GeneratorDataset",
-    "HuggingFaceDataset",
-    "ImageFolderDataset",
-    "JsonlDataset",
-    "MnistDataset",
-    "NumpySlicesDataset",
-    "ParquetDataset",
-    "Shuffle",
-    "TextFileDataset",
-]
+from mdpipe._plan import lazy as _lazy
+
+if _typing.TYPE_CHECKING:
+    from mdpipe.sources._arrow import ArrowDataset as ArrowDataset
+    from mdpipe.sources._arrow import ParquetDataset as ParquetDataset
+    from mdpipe.sources._base import Shuffle as Shuffle
+    from mdpipe.sources._cifar import Cifar10Dataset as Cifar10Dataset
+    from mdpipe.sources._cifar import Cifar100Dataset as Cifar100Dataset
+    from mdpipe.sources._folder import ImageFolderDataset as ImageFolderDataset
+    from mdpipe.sources._generator import GeneratorDataset as GeneratorDataset
+    from mdpipe.sources._huggingface import HuggingFaceDataset as HuggingFaceDataset
+    from mdpipe.sources._mnist import MnistDataset as MnistDataset
+    from mdpipe.sources._slices import NumpySlicesDataset as NumpySlicesDataset
+    from mdpipe.sources._text import CSVDataset as CSVDataset
+    from mdpipe.sources._text import JsonlDataset as JsonlDataset
+    from mdpipe.sources._text import TextFileDataset as TextFileDataset
+else:
+    __getattr__ = _lazy.exports(
+        globals(),
+        {
+            "_arrow": "ArrowDataset ParquetDataset",
+            "_base": "Shuffle",
+            "_cifar": "Cifar10Dataset Cifar100Dataset",
+            "_folder": "ImageFolderDataset",
+            "_generator": "GeneratorDataset",
+            "_huggingface": "HuggingFaceDataset",
+            "_mnist": "MnistDataset",
+            "_slices": "NumpySlicesDataset",
+            "_text": "CSVDataset JsonlDataset TextFileDataset",
+        },
+    )

@@ -19,8 +19,9 @@ from typing import Any
 from mdpipe._metrics.window import Budget, OpWindow, Window
 from mdpipe._plan import graph, stages, work
 from mdpipe._runtime.chunking import Chunker, chunk_ceiling
-from mdpipe._tune import Action, Line, Tuner
+from mdpipe._tune.actions import Action, Line
 from mdpipe._tune.costs import HOP_S
+from mdpipe._tune.tuner import Tuner
 
 from .cores import Tasks, speeds
 from .parts import Op, Pool, Trainer

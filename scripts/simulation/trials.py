@@ -7,7 +7,7 @@ import random
 from dataclasses import dataclass, replace
 
 from mdpipe._metrics.window import Budget
-from mdpipe._tune import Tuner
+from mdpipe._tune.tuner import Tuner
 
 from .parts import Op, Trainer
 from .simulator import Simulation, rate

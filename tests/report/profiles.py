@@ -8,7 +8,7 @@ from support import numbers
 import mdpipe as ds
 from mdpipe._metrics.window import Budget, OpWindow, Verdict, Window
 from mdpipe._report.recording import Recording
-from mdpipe._tune import Action
+from mdpipe._tune.actions import Action
 
 HOSTILE = "</script><img src=x onerror=alert(1)>\"'&amp;<!--"
 SLOW_OP = "MapOp(ID:3)"

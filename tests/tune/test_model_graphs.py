@@ -4,7 +4,8 @@ from dataclasses import replace
 
 from tune_support import MIB, ROOMY, changes, op, window
 
-from mdpipe._tune import Demand, Tuner, share
+from mdpipe._tune.sharing import Demand, share
+from mdpipe._tune.tuner import Tuner
 
 WORKERS = "num_parallel_workers"
 

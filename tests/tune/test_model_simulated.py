@@ -7,7 +7,9 @@ import pytest
 from tune_support import MIB, ROOMY, simulator, trials
 
 from mdpipe._metrics.window import Budget, merge
-from mdpipe._tune import Action, Tuner, gauges
+from mdpipe._tune import gauges
+from mdpipe._tune.actions import Action
+from mdpipe._tune.tuner import Tuner
 
 Op, Trainer, rate = simulator.Op, simulator.Trainer, simulator.rate
 TWO_CORES = replace(ROOMY, cores=2)

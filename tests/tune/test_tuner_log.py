@@ -5,7 +5,7 @@ import pytest
 from tune_support import MIB, ROOMY, op, simulator, window
 
 from mdpipe._metrics.window import merge
-from mdpipe._tune import Tuner
+from mdpipe._tune.tuner import Tuner
 
 STARVED = window(
     op("CifarOp(ID:4)", full=1.0, cpu=0.1),
