@@ -9,9 +9,10 @@ from PIL import Image
 
 from mdpipe import vision as v
 from mdpipe._ops.draws import Draws, keyed
-from mdpipe._ops.kernels import compile_chain, decode_image
+from mdpipe._ops.kernels import compile_chain, decode_image, turbojpeg
 from mdpipe._ops.kernels.jpeg import Jpeg
 from mdpipe._ops.kernels.libraries import opencv
+from mdpipe._ops.kernels.resize import Box
 
 NOISE = np.random.default_rng(0).integers(0, 256, (30, 40, 3), np.uint8)
 PHOTO = Image.fromarray(NOISE).resize((203, 149), Image.BICUBIC)
@@ -145,6 +146,30 @@ def test_the_top_of_a_jpeg_is_exact(mode, options):
     whole = file.decode()
     for lines in range(1, 150):
         np.testing.assert_array_equal(file.decode_top(lines)[:lines], whole[:lines])
+
+
+@pytest.mark.slow  # CI installs the library with the frameworks
+@pytest.mark.skipif(turbojpeg.library() is None, reason="TurboJPEG 3.1 is not installed")
+@pytest.mark.parametrize(("mode", "options"), JPEGS)
+def test_a_region_of_a_jpeg_is_exact(mode, options):
+    chance = np.random.default_rng(0)
+    for height, width in [(1, 1), (3, 5), (17, 19), (33, 18), (149, 203)]:
+        noise = Image.fromarray(chance.integers(0, 256, (height, width, 3), np.uint8))
+        file = Jpeg(memoryview(saved("jpeg", mode, noise, **options)))
+        whole = file.decode()
+        for top, left in chance.integers(0, (height, width), (100, 2)).tolist():
+            box = Box(top, left, *chance.integers(1, (height - top + 1, width - left + 1)).tolist())
+            np.testing.assert_array_equal(file.decode_part(box), box.cut(whole))
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(turbojpeg.library() is None, reason="TurboJPEG 3.1 is not installed")
+def test_a_region_is_decoded_alone_unless_the_file_is_damaged():
+    data, box = saved(), Box(100, 100, 20, 20)
+    assert Jpeg(memoryview(data)).decode_part(box).base.shape == (24, 28, 3)
+    for damaged in (data[:-900], data[: len(data) // 3] + data[-2:]):
+        with pytest.raises(ValueError, match=r"truncated|damaged"):
+            Jpeg(memoryview(damaged)).decode_part(box)
 
 
 def test_the_rest_of_a_plain_jpeg_is_skipped_but_must_be_there():

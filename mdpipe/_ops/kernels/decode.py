@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from mdpipe._ops.contracts import Allocate, Values
-from mdpipe._ops.kernels import jpeg
+from mdpipe._ops.kernels import jpeg, turbojpeg
 from mdpipe._ops.kernels.headers import check_header
 from mdpipe._ops.kernels.libraries import decode_with_opencv, is_pil, opencv, pillow
 from mdpipe._ops.kernels.resize import Box, ResizedCrop, resize_into
@@ -99,7 +99,7 @@ class Decode(_FromFile):
 
 @dataclass
 class DecodeCrop(_FromFile):
-    """Decode, then `crop`, without decoding the lines below the crop."""
+    """Decode, then `crop`, decoding as little outside the crop as can be."""
 
     crop: ResizedCrop
     reduced: bool = False
@@ -109,6 +109,7 @@ class DecodeCrop(_FromFile):
     def prepare(self) -> None:
         super().prepare()
         self.crop.prepare()
+        turbojpeg.library()
 
     def read(self, data: memoryview, u: Uniforms, allocate: Allocate) -> Values:
         out = allocate((1, *self.crop.target(1, 1), 3), U8)
@@ -124,7 +125,7 @@ class DecodeCrop(_FromFile):
         box = self.crop.box(file.height, file.width, u)
         spare = min(box.height // height, box.width // width)
         if not self.reduced or spare < 2:
-            return box.cut(file.decode_top(box.top + box.height))
+            return file.decode_part(box)
         image = file.decode(shrink=8 if spare >= 8 else 4 if spare >= 4 else 2)
         down, across = image.shape[0] / file.height, image.shape[1] / file.width
         sides = max(1, round(box.height * down)), max(1, round(box.width * across))

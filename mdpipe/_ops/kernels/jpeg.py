@@ -1,4 +1,4 @@
-"""JPEG files, through libjpeg-turbo: whole, down to a given line, or at a reduced size."""
+"""JPEG files, through libjpeg-turbo: whole, in part, or at a reduced size."""
 
 from __future__ import annotations
 
@@ -9,8 +9,10 @@ from typing import Any
 
 import numpy as np
 
+from mdpipe._ops.kernels import turbojpeg
 from mdpipe._ops.kernels.headers import check_pixels
 from mdpipe._ops.kernels.libraries import decode_with_opencv, opencv
+from mdpipe._ops.kernels.resize import Box
 from mdpipe._ops.kernels.step import U8, Array
 
 SIGNATURE = b"\xff\xd8\xff"
@@ -108,6 +110,13 @@ class Jpeg:
             if segment[1] != _PROFILE:
                 header += segment
         return bytes(header) + bytes([0xFF, _SCAN])
+
+    def decode_part(self, box: Box) -> Array:
+        """The pixels in a box, exactly as `decode` gives them."""
+        plain = self._one_scan and not self._inks and self.data[-2:] == _END
+        if plain and (pixels := turbojpeg.decode_region(self.data, box)) is not None:
+            return pixels
+        return box.cut(self.decode_top(box.top + box.height))
 
     def decode_top(self, lines: int) -> Array:
         """At least the first `lines` lines, exactly as `decode` gives them.
