@@ -31,6 +31,7 @@ class Watchdog:
         self._stack_fd = stack_fd
         self._warn = warn
         self._asked: tuple[str, float] | None = None  # a warning that waits for its stack
+        self._stack = ""  # as last read
         self._template_since: float | None = None
         self._template_warnings = 0
 
@@ -129,13 +130,14 @@ class Watchdog:
             return
         os.ftruncate(self._stack_fd, 0)
         send_signal(pid, STACK_SIGNAL)
-        self._asked = text, now
+        self._asked, self._stack = (text, now), ""
 
     def _report(self, now: float) -> None:
         if self._asked is None or now - self._asked[1] < _STACK_WAIT_S:
             return
         stack = os.pread(self._stack_fd, _MAX_STACK_BYTES, 0).decode(errors="replace").rstrip()
-        if stack or now - self._asked[1] > 20 * _STACK_WAIT_S:
+        whole, self._stack = stack and stack == self._stack, stack  # it may have been half written
+        if whole or now - self._asked[1] > 20 * _STACK_WAIT_S:
             self._warn(
                 f"{self._asked[0]}:\n{stack or 'It gave no stack: it is stopped, or blocked in the kernel.'}"
             )
