@@ -123,14 +123,18 @@ class Slow:
             time.sleep(1000)
 
 slow = Slow()
+ds.config._set(chunk_units=1)
 dataset = numbers(60).map(slow, worker_init=slow.init)
 got = []
 try:
     iterator = start(dataset)
-    for (x,) in iterator:
-        got.append(int(x))
-        while len(got) == 10 and moment == "resize":
-            iterator.resize("MapOp(ID:2)", 4)
+    while True:
+        # No row may be on its way from `next` to `append` when the Ctrl-C comes.
+        if len(got) == {"start-up": 0, "resize": 10, "steady state": 30}[moment]:
+            os.mkdir("started")
+            while moment == "resize":
+                iterator.resize("MapOp(ID:2)", 4)
+        got.append(int(next(iterator)[0]))
 except KeyboardInterrupt:
     report(got + values(iterator), values(start(dataset, num_epochs=1)))
 """
@@ -140,7 +144,7 @@ except KeyboardInterrupt:
 def test_ctrl_c_gives_one_keyboard_interrupt_and_the_dataset_iterates_again(tmp_path, moment):
     """pytorch#22924. The interrupted iterator goes on from its place, too."""
     with running(tmp_path, INTERRUPTED, moment) as process:
-        wait_until((tmp_path / "waiting").exists)
+        wait_until(lambda: (tmp_path / "waiting").exists() and (tmp_path / "started").exists())
         pids = descendants(process.pid)
         os.killpg(process.pid, signal.SIGINT)
         out, err = process.communicate(timeout=60)
