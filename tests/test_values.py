@@ -93,6 +93,25 @@ def test_torch_tensors_survive():
         assert torch.equal(got, tensor)
 
 
+class Index:
+    def __index__(self):
+        return 7
+
+
+@pytest.mark.parametrize("last", [3, True, 2.5, 2**63, 2**70, np.int8(3), "a", None, [3]])
+@pytest.mark.parametrize("first", [[1], [1, 2], []])
+def test_lists_of_integers_are_arrays_whatever_their_neighbours(first, last):
+    rows = [first, [1, last], [4, 5]]
+    found = list(column_of(rows).views())
+    assert plain(found) == plain([next(iter(column_of([row]).views())) for row in rows])
+    assert plain(found[2]) == plain(np.array([4, 5]))
+    assert list(found[1]) == [1, last]
+
+
+def test_an_object_that_could_pass_for_an_integer_stays_an_object():
+    assert isinstance(next(iter(column_of([[1, Index()]]).views()))[1], Index)
+
+
 def test_a_function_may_edit_its_input_and_reuse_its_output(backend):
     scratch = np.zeros(3)
 

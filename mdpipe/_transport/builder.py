@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import struct
 from collections.abc import Callable, Sequence
+from contextlib import suppress
+from itertools import repeat
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from mdpipe._transport import objects
-from mdpipe._transport.columns import Blobs, Column, Dense, Ragged, as_text
+from mdpipe._transport.columns import Blobs, Column, Dense, Ragged, as_text, offsets_of
 
 _NUMBERS = {int: np.dtype(np.int64), float: np.dtype(np.float64), bool: np.dtype(np.bool_)}
 
@@ -38,6 +41,19 @@ class _Frame(bytes):
     """A value that is already pickled."""
 
 
+def _pack_integers(values: Sequence[Any], target: NDArray[np.int64], start: int = 0) -> bool:
+    """Three times as fast as NumPy, which tells on token ids. False unless all are integers that fit."""
+    try:
+        struct.pack_into(f"{len(values)}q", target, 8 * start, *values)  # type: ignore[arg-type]
+        return type(sum(values)) is int  # `struct` also takes tensors, and all else that has `__index__`
+    except Exception:
+        return False
+
+
+def _begins_with_int(value: Any) -> bool:
+    return type(value) is list and bool(value) and type(value[0]) is int
+
+
 def as_array(value: Any) -> NDArray[Any] | None:
     """The array that a value stands for, as in MindSpore, if no information is lost that way."""
     kind = type(value)
@@ -47,6 +63,8 @@ def as_array(value: Any) -> NDArray[Any] | None:
         return None if isinstance(value, str | bytes) else as_array(np.asarray(value))
     if kind not in _NUMBERS and kind is not complex and kind is not list and kind is not tuple:
         return None
+    if _begins_with_int(value) and _pack_integers(value, array := np.empty(len(value), np.int64)):
+        return array
     leaf = value
     while type(leaf) in (list, tuple) and leaf:
         leaf = leaf[0]
@@ -175,6 +193,19 @@ def _is_ragged(values: list[Any], max_row_bytes: int) -> bool:
     return len(forms) == 1 and len({v.shape for v in values}) > 1 and as_array(values[0]) is not None
 
 
+def _integer_lists(values: Sequence[Any], max_row_bytes: int) -> Column | None:
+    """The column that `ColumnBuilder` would make of lists of integers, in one array."""
+    if not all(map(_begins_with_int, values)) or 8 * max(sizes := list(map(len, values))) > max_row_bytes:
+        return None
+    offsets = offsets_of(sizes)
+    flat = np.empty(offsets[-1], np.int64)
+    if not all(map(_pack_integers, values, repeat(flat), offsets.tolist())):
+        return None
+    if len(set(sizes)) == 1:
+        return Dense(flat.reshape(len(sizes), -1))
+    return Ragged(flat.dtype, np.array(sizes, np.int64)[:, None], offsets, flat)
+
+
 def column_of(values: NDArray[Any] | Sequence[Any], max_row_bytes: int = 2**63, own: bool = False) -> Column:
     """A column from an array whose first axis is the row, or from a value a row.
 
@@ -191,6 +222,11 @@ def column_of(values: NDArray[Any] | Sequence[Any], max_row_bytes: int = 2**63, 
             raise RowTooLarge(values.nbytes // len(values), max_row_bytes)
         else:
             return Dense(np.asarray(values))
+    if len(values) and (column := _integer_lists(values, max_row_bytes)) is not None:
+        return column
+    if len(values) and set(map(type, values)) == {str} and max(map(len, values)) <= max_row_bytes:
+        with suppress(UnicodeEncodeError):  # a lone surrogate
+            return Blobs.of("text", list(map(str.encode, values)))
     builder = ColumnBuilder(len(values), np.empty, 64 << 20, max_row_bytes)
     for value in values:
         builder.append(value)
