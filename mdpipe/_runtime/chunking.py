@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import math
+
 from mdpipe._plan.stages import Stage
 from mdpipe._plan.work import Outcome
 from mdpipe._tune.gauges import pool_chunk_s
 
 CHUNK_S = 0.016  # a hop costs up to half a millisecond of CPU when its code is out of cache
+_FLAT_OUT_CHUNK_S = 0.064  # for a pool that fills the machine, where every hop is taken from its rows
+_FLAT_OUT = 0.7  # of the cores
 _REMOTE_CHUNK_S = 0.04  # a call through Ray costs about a millisecond
 _TARGET_BYTES = 16 << 20
 _MAX_CHUNK_BYTES = 256 << 20
@@ -29,8 +33,9 @@ class Chunker:
     def __init__(self, stage: Stage) -> None:
         self.slot_bytes = 0  # to give with a task; a worker that needs more asks
         self.ceiling_bytes = 0
+        self.cores = math.inf
         self._stage = stage
-        self._work_s = self._elapsed_s = self._units = self._bytes = 0.0  # fading totals
+        self._work_s = self._cpu_s = self._elapsed_s = self._units = self._bytes = 0.0  # fading totals
         self._last = 0.0
         self._written = 0.0  # a chunk's bytes in the op's own ring, at a recent peak
         self._chunks = 0
@@ -42,6 +47,7 @@ class Chunker:
         # A wait for a core is no cost of the row: on a crowded machine, smaller chunks would only add work.
         work_s = max(outcome.cpu_s, outcome.busy_s - (outcome.delay_s or 0.0))
         self._work_s = self._work_s * _MEMORY + work_s
+        self._cpu_s = self._cpu_s * _MEMORY + outcome.cpu_s
         self._elapsed_s = self._elapsed_s * _MEMORY + min(now - self._last, _PAUSE_S) * bool(self._last)
         self._units = self._units * _MEMORY + units
         self._bytes = self._bytes * _MEMORY + nbytes
@@ -65,7 +71,8 @@ class Chunker:
 
     def _size(self, cost_s: float, unit_bytes: float, large: bool, workers: int) -> int:
         size, align = self._stage.chunk_units, self._stage.node.align
-        least_s = _REMOTE_CHUNK_S if self._stage.node.remote else CHUNK_S
+        flat_out = self._chunks > _SETTLING_CHUNKS and self._cpu_s > _FLAT_OUT * self.cores * self._elapsed_s
+        least_s = _REMOTE_CHUNK_S if self._stage.node.remote else _FLAT_OUT_CHUNK_S if flat_out else CHUNK_S
         by_time = max(least_s, pool_chunk_s(workers)) / cost_s
         supply_s = max(_SUPPLY_S, 2 * pool_chunk_s(workers))
         by_rate = max(align, supply_s * self._units / (self._elapsed_s + 1e-9))

@@ -38,7 +38,7 @@ class Dispatcher:
         if type(chunk.body) is Held:
             self.let_go(chunk.body)
 
-    def set_budget(self, allowed_bytes: int, ring_bytes: int) -> None:
+    def set_budget(self, allowed_bytes: int, ring_bytes: int, cores: float) -> None:
         """Rings keep within `ring_bytes` where they can, and within `allowed_bytes` always."""
         self.allowed_bytes = allowed_bytes
         self.ring_bytes = ring_bytes = min(ring_bytes, allowed_bytes)
@@ -46,7 +46,7 @@ class Dispatcher:
         self._prefetch_bytes = ring_bytes - min(ring_bytes // 2, max(ring_bytes // 4, 2 * slots))
         ceiling_bytes = chunk_ceiling(allowed_bytes, len(self.pools))
         for pool in self.pools:
-            pool.chunker.ceiling_bytes = ceiling_bytes
+            pool.chunker.ceiling_bytes, pool.chunker.cores = ceiling_bytes, cores
             pool.stage.max_bytes = min(pool.stage.max_bytes, ceiling_bytes)
         self.ledger.trim(ring_bytes)
 

@@ -106,7 +106,7 @@ class Tuning:
         others = sum(peer.dispatcher.ledger.used_bytes for peer in self.peers if peer is not self)
         workers = sum(op.workers * op.worker_bytes for op in self._window.ops) if self._window else 0
         ring_bytes = max(budget.memory_bytes - workers, budget.memory_bytes // 4)
-        self.dispatcher.set_budget(self.total.memory_bytes - others, ring_bytes)
+        self.dispatcher.set_budget(self.total.memory_bytes - others, ring_bytes, self.total.cores)
 
     def _apply(self, actions: list[Action], lines: list[Line]) -> None:
         if self.profiled:

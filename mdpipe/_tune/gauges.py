@@ -49,7 +49,7 @@ def pool_chunk_s(workers: int) -> float:
 
     Where many workers share few cores, caches are cold and a task costs over half a millisecond of CPU.
     """
-    return max(min(0.002 * workers, 0.1), 0.0006 * workers)
+    return max(min(0.002 * workers, 0.1), 0.0015 * workers)
 
 
 def op_bytes(op: OpWindow, workers: int, depth: int) -> int:

@@ -124,6 +124,7 @@ class Simulation:
         stage = stages.Stage(node, graph.Settings(), lambda chunk: None)
         chunker = Chunker(stage)
         chunker.ceiling_bytes = chunk_ceiling(self.budget.memory_bytes, len(self.ops))
+        chunker.cores = self.budget.cores
         return Pool(op, name, op.workers, op.workers, stage, chunker)
 
     def _account(self, pool: Pool) -> None:
