@@ -11,7 +11,7 @@ from mdpipe._ops.job import Host, Job, describe, perform
 from mdpipe._ops.mapping import split_groups
 from mdpipe._plan.errors import Failure
 from mdpipe._plan.graph import Node
-from mdpipe._plan.work import Fused, PassId, Piece, Unread, Work
+from mdpipe._plan.work import Fused, PassId, Piece, Unread, Work, span_of
 from mdpipe._transport.block import Block
 
 
@@ -92,7 +92,7 @@ class _Input:
             at += done
 
     def _run(self, stage: int, pass_id: PassId, units: Sequence[int], inputs: list[list[Piece]]) -> Job:
-        work = self._work._replace(pass_id=pass_id, units=units, inputs=inputs)
+        work = self._work._replace(pass_id=pass_id, span=span_of(units), inputs=inputs)
         return self._runner.perform(self._runner.nodes[stage], work, self._allocate)
 
     def _results(self, job: Job, end: int) -> Iterator[Block]:
@@ -122,7 +122,7 @@ class FusedRunner:
         short = [each for each in inputs if not each.complete]
         first = min(short, key=lambda each: each.rows, default=None)
         if first is not None:
-            work = work._replace(units=work.units[: first.rows // node.group])
+            work = work._replace(span=span_of(work.units[: first.rows // node.group]))
             if not work.units:
                 job = Job(self._host, node, work, allocate)
                 job.failure = first.failure

@@ -106,20 +106,15 @@ class Job:
         self.units += units
 
     def outcome(
-        self, chunks: list[Any], busy_s: float = 0.0, cpu_s: float = 0.0, written: int = 0
+        self,
+        chunks: list[Any],
+        busy_s: float = 0.0,
+        cpu_s: float = 0.0,
+        delay_s: float | None = None,
+        written: int = 0,
     ) -> Outcome:
-        return Outcome(
-            chunks,
-            self.units,
-            self.counts,
-            self.needs,
-            self.note,
-            self.bad,
-            self.failure,
-            busy_s,
-            cpu_s,
-            written,
-        )
+        found = self.units, self.counts, self.needs, self.note, self.bad, self.failure
+        return Outcome(chunks, *found, busy_s, cpu_s, written, delay_s)
 
     def describe(self, error: BaseException, key: Sequence[int] | None) -> Failure:
         row = path = None

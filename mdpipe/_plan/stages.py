@@ -12,7 +12,7 @@ from typing import Any
 from mdpipe._plan.errors import Failure
 from mdpipe._plan.graph import Node, Settings
 from mdpipe._plan.streams import END, Chunk, End, Inbox, Item, Slice, Stream
-from mdpipe._plan.work import Outcome, PassId, Work
+from mdpipe._plan.work import Outcome, PassId, Work, span_of
 
 MAX_WINDOW_RESULTS = 2048
 MIN_ROWS_FOR_SHARE = 100  # the share of bad rows is judged on at least this many
@@ -50,7 +50,7 @@ class Task:
         stream, stage = self.stream, self.stream.stage
         inputs = [[each.piece() for each in port] for port in self.inputs]
         return Work(
-            stream.seed, stream.pass_id, self.units, inputs, stream.max_rows(self), stage.max_bytes,
+            stream.seed, stream.pass_id, span_of(self.units), inputs, stream.max_rows(self), stage.max_bytes,
             stage.max_s, slot, self.detail, self.careful, stage.poison or self.poison,
         )  # fmt: skip
 
@@ -297,4 +297,7 @@ class Pooled(Stream):
             self.stage.changed = True
 
     def settled(self) -> bool:
-        return all(inbox.stream.settled() for inbox in self.inboxes)
+        for inbox in self.inboxes:  # noqa: SIM110, since this runs at every message
+            if not inbox.stream.settled():
+                return False
+        return True

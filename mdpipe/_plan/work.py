@@ -21,7 +21,7 @@ FINAL = -3  # Outcome.needs: the whole pass is finished
 class Work(NamedTuple):
     seed: int
     pass_id: PassId
-    units: Sequence[int]
+    span: tuple[int, int] | list[int]  # see `span_of`
     inputs: list[list[Piece]]
     max_rows: int  # for ops that decide for themselves where a chunk ends
     max_bytes: int
@@ -30,6 +30,15 @@ class Work(NamedTuple):
     detail: Any = None  # by kind: indices from the trainer, a BlockDetail or a SequenceDetail
     careful: bool = False  # go row by row: this work has killed a worker before
     poison: dict[int, str] | None = None  # keys of rows to fail unrun, with the cause
+
+    @property
+    def units(self) -> Sequence[int]:
+        return range(*self.span) if isinstance(self.span, tuple) else self.span
+
+
+def span_of(units: Sequence[int]) -> tuple[int, int] | list[int]:
+    """A range as its two ends: pickling it would cost three times as much as the rest of the message."""
+    return (units.start, units.stop) if isinstance(units, range) else list(units)
 
 
 class Unread(NamedTuple):

@@ -7,7 +7,7 @@ import os
 import socket
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, closing, suppress
 from itertools import zip_longest
 from typing import Any
@@ -21,6 +21,7 @@ from mdpipe._runtime.log import log
 from mdpipe._transport import segment
 from mdpipe._transport.block import Block, Extent
 from mdpipe._transport.channel import Channel, Closed
+from mdpipe._transport.columns import Dense
 from mdpipe._transport.mapping import Lease, Mappings
 from mdpipe._transport.writer import open_block
 
@@ -169,18 +170,19 @@ class Connection:
         self._taken = delivery.number
         self._leases += 1
         lease = Lease(delivery.number, self._released.append)
-        columns = self._open_columns(block, lease, self._leases - len(self._released) > _MAX_LEASES)
+        rows = self._open_rows(block, lease, self._leases - len(self._released) > _MAX_LEASES)
         del lease  # if all was copied, this very message gives the slots back
         self._acknowledge()
-        return block.names, block.rows, self._counted(zip(*columns))
+        return block.names, block.rows, self._counted(rows)
 
-    def _open_columns(self, block: Block, lease: Lease, hoarding: bool) -> list[Any]:
+    def _open_rows(self, block: Block, lease: Lease, hoarding: bool) -> Iterable[tuple[Any, ...]]:
         def leased(extent: Extent) -> Any:
             return self._mappings.leased(extent, lease)
 
         large = block.nbytes >= _LEASE_ROW_BYTES * block.rows
         if not large and block.is_dense():
-            return [column.views() for column in block.dense_copies()]
+            arrays = block.dense_copies()
+            return [tuple(arrays)] if block.rows == 1 else zip(*[Dense(array).views() for array in arrays])
         columns = []
         for name in block.names:
             column = block.column(name)
@@ -189,9 +191,9 @@ class Connection:
                 columns.append(column.detached() if hoarding else column.views())
             else:
                 columns.append(column.copied().views())
-        return columns
+        return zip(*columns)
 
-    def _counted(self, rows: Iterator[tuple[Any, ...]]) -> Iterator[tuple[Any, ...]]:
+    def _counted(self, rows: Iterable[tuple[Any, ...]]) -> Iterator[tuple[Any, ...]]:
         seat = self._seat
         for row in rows:
             seat[2] += 1

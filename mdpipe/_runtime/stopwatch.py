@@ -5,52 +5,54 @@ from __future__ import annotations
 import os
 import resource
 import time
-from typing import NamedTuple
 
-_MAX_HANDOVER_S = 0.001
+_MAX_HANDOVER_S = 0.001  # CPU time for a chunk's messages, which keeps the worker busy too
 
 
-class Reading(NamedTuple):
-    wall_s: float
-    cpu_s: float  # with that of the programs that it ran and waited for
-    delay_s: float  # spent waiting for a core
+def _cpu_s() -> float:
+    """With that of the programs that it ran and waited for."""
+    children = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return time.process_time() + children[0] + children[1]
 
 
 class Stopwatch:
+    """Asking the kernel for delays is a tenth of a hop, so it is left out while chunks keep their core."""
+
     def __init__(self) -> None:
         try:
             self._schedstat: int | None = os.open("/proc/self/schedstat", os.O_RDONLY)
         except OSError:
             self._schedstat = None
-        self._began = self._ended = self.read()
+        self._kept_core = False
+        self._began_s, self._delay_s = self.read()
+        self._cpu_s = _cpu_s()
 
-    def read(self) -> Reading:
-        children, delay_s = resource.getrusage(resource.RUSAGE_CHILDREN), 0.0
-        cpu_s = time.process_time() + children.ru_utime + children.ru_stime
+    def read(self) -> tuple[float, float]:
+        """The time, and the total spent waiting for a core."""
         if self._schedstat is not None:
             try:
-                delay_s = int(os.pread(self._schedstat, 96, 0).split()[1]) / 1e9
+                return time.monotonic(), int(os.pread(self._schedstat, 96, 0).split()[1]) / 1e9
             except (OSError, ValueError, IndexError):  # user code may close descriptors
                 self._schedstat = None
-        return Reading(time.monotonic(), cpu_s, delay_s)
+        return time.monotonic(), 0.0
 
     def start(self) -> None:
-        self._began = self.read()
+        if self._kept_core:
+            self._began_s = time.monotonic()
+        else:
+            self._began_s, self._delay_s = self.read()
 
-    def leave_out(self, since: Reading) -> None:
+    def leave_out(self, since: tuple[float, float]) -> None:
         """The time from then to now was the supervisor's, not the op's."""
-        now, (wall_s, cpu_s, delay_s) = self.read(), self._began
-        self._began = Reading(
-            wall_s + now.wall_s - since.wall_s, cpu_s, delay_s + now.delay_s - since.delay_s
-        )
+        now = self.read()
+        self._began_s += now[0] - since[0]
+        self._delay_s += now[1] - since[1]
 
     def stop(self) -> tuple[float, float, float | None]:
-        """The chunk's busy time, CPU time and delay. Its messages count, from the last chunk's end."""
-        began, last, now = self._began, self._ended, self.read()
-        self._ended = now
-        busy_s = now.wall_s - began.wall_s + min(_MAX_HANDOVER_S, began.cpu_s - last.cpu_s)
-        return (
-            busy_s,
-            now.cpu_s - last.cpu_s,
-            None if self._schedstat is None else now.delay_s - began.delay_s,
-        )
+        """The chunk's busy time, CPU time and delay. CPU time counts from the last chunk's end."""
+        wall_s, before_s, self._cpu_s = time.monotonic() - self._began_s, self._cpu_s, _cpu_s()
+        cpu_s = self._cpu_s - before_s
+        self._kept_core = wall_s <= cpu_s
+        delay_s = 0.0 if self._kept_core else min(wall_s - cpu_s, self.read()[1] - self._delay_s)
+        busy_s = max(wall_s, min(cpu_s, wall_s + _MAX_HANDOVER_S))
+        return busy_s, cpu_s, None if self._schedstat is None else delay_s

@@ -81,8 +81,7 @@ class _Worker:
                 chunks.append(writer.publish(block))
             except (Fatal, OSError, MemoryError) as error:
                 return _refused(job, writer, chunks, block, error)
-        busy_s, cpu_s, delay_s = self._stopwatch.stop()
-        return job.outcome(chunks, busy_s, cpu_s, writer.written_bytes)._replace(delay_s=delay_s)
+        return job.outcome(chunks, *self._stopwatch.stop(), writer.written_bytes)
 
 
 def main(plan: Plan, ops: Sequence[Op], spawn: messages.Spawn, fd: int, segment_fd: int) -> None:

@@ -12,7 +12,6 @@ from __future__ import annotations
 import functools
 import json
 import math
-import pickle
 import struct
 from typing import Any, NamedTuple
 
@@ -20,16 +19,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mdpipe._transport.columns import Blobs, Column, Dense, Ragged
-from mdpipe._transport.objects import aligned
+from mdpipe._transport.objects import aligned, from_wire, to_wire
 
 Memory = NDArray[np.uint8]
 
-END_MARKER = np.frombuffer(b"\xff\xff\xff\xff\0\0\0\0", np.uint8)
+_END_MARKER = b"\xff\xff\xff\xff\0\0\0\0"
 _INT32_MAX = 2**31 - 1
 # The flatbuffer of Message.fbs for a RecordBatch, up to its nodes. Of the fields only the lengths vary:
 # continuation, size; root; Message's vtable and table (V5, RecordBatch); RecordBatch's vtable and table.
 _MESSAGE = struct.Struct("<Ii I 6H ihBxI4xq 5H6x iIqII")
 _ROWS_AT = 72
+_OFFSET = struct.Struct("<q")
 
 
 class Field(NamedTuple):
@@ -83,7 +83,7 @@ class Schema:
 
     def __init__(self, fields: tuple[Field, ...]) -> None:
         self.fields = fields
-        self.wire = pickle.dumps([tuple(field) for field in fields])
+        self.wire = to_wire([tuple(field) for field in fields])
         self.storage = [field.storage() if field.form == "dense" else field.form for field in fields]
         self.last_buffer = []
         self.nodes = self.buffers = 0
@@ -95,6 +95,12 @@ class Schema:
         self.buffers_at = _MESSAGE.size + 16 * self.nodes + 8
         self.message_bytes = self.buffers_at + 16 * self.buffers
         self.vectors = struct.Struct(f"<{2 * self.nodes}q4xI{2 * self.buffers}q")
+        # By index: dtype, shape, a row's bytes, and where the offset of its data stands, from the body.
+        self.dense = {
+            index: (dtype, shape, dtype.itemsize * math.prod(shape), 16 * (last - self.buffers))
+            for index, ((_, form, dtype, shape), last) in enumerate(zip(fields, self.last_buffer))
+            if form == "dense"
+        }
 
     @functools.cached_property
     def message(self) -> bytes:
@@ -110,7 +116,7 @@ schema_of = functools.lru_cache(maxsize=256)(Schema)
 
 @functools.lru_cache(maxsize=256)
 def schema_from_wire(wire: bytes) -> Schema:
-    return Schema(tuple(Field(*field) for field in pickle.loads(wire)))
+    return Schema(tuple(Field(*field) for field in from_wire(wire)))
 
 
 class Encoded:
@@ -142,8 +148,9 @@ class Encoded:
 
     def write_frame(self, memory: Memory, body: int) -> None:
         """Write what stands before and after a body at that offset."""
-        memory.data[body - len(self.header) : body] = self.header
-        memory[body + self.body_bytes : body + self.body_bytes + 8] = END_MARKER
+        view, end = memory.data, body + self.body_bytes
+        view[body - len(self.header) : body] = self.header
+        view[end : end + 8] = _END_MARKER
 
     def write_body(self, memory: Memory, body: int) -> None:
         for at, content in self._contents:
@@ -184,22 +191,22 @@ def _write_rows(column: Ragged | Blobs, target: Memory) -> None:
             flat[start : start + array.size].reshape(array.shape)[...] = array
 
 
-def buffer_offsets(memory: Memory, body: int, schema: Schema) -> list[int]:
-    """Where each field's last buffer lies in the memory: for a dense field, its data."""
-    at = body - schema.message_bytes + schema.buffers_at
-    places = struct.unpack_from(f"<{2 * schema.buffers}q", memory.data, at)
-    return [body + places[2 * buffer] for buffer in schema.last_buffer]
+def read_dense(
+    index: int, memory: Memory, body: int, schema: Schema, start: int, rows: tuple[int, ...]
+) -> NDArray[Any]:
+    """A view of a dense column from row `start` on, with `rows` as its first axes."""
+    dtype, shape, row_bytes, place = schema.dense[index]
+    at = body + _OFFSET.unpack_from(memory, body + place)[0] + start * row_bytes  # type: ignore[arg-type]
+    return np.ndarray(rows + shape, dtype, memory, at)
 
 
 def read_column(memory: Memory, body: int, schema: Schema, index: int) -> Column:
-    """A view of one column of the record batch whose body is at that offset."""
+    """A view of one ragged or blob column of the record batch whose body is at that offset."""
     view, message = memory.data, body - schema.message_bytes
     (rows,) = struct.unpack_from("<q", view, message + _ROWS_AT)
     last = message + schema.buffers_at + 16 * schema.last_buffer[index]
     at, size = struct.unpack_from("<2q", view, last)
     field = schema.fields[index]
-    if field.form == "dense":
-        return Dense(np.ndarray((rows, *field.shape), field.dtype, memory, body + at))
 
     def integers(back: int, shape: tuple[int, ...]) -> NDArray[np.int64]:
         return np.ndarray(shape, np.int64, memory, body + struct.unpack_from("<q", view, last - 16 * back)[0])

@@ -9,16 +9,16 @@ from __future__ import annotations
 
 import functools
 import math
-import pickle
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from mdpipe._transport.arrow import Memory, buffer_offsets, read_column, schema_from_wire
+from mdpipe._transport.arrow import Memory, read_column, read_dense, schema_from_wire
 from mdpipe._transport.builder import column_of
 from mdpipe._transport.columns import Column, Dense
+from mdpipe._transport.objects import from_wire, to_wire
 
 Extent = tuple[int, int]  # a slot's offset and size in the segment
 Viewer = Callable[[Extent], Memory]
@@ -45,7 +45,7 @@ class Layout:
         self.entries = entries
         self.names = tuple(name for name, _, _ in entries[1:])
         self.places = {name: (part, field) for name, part, field in entries}
-        self.wire = pickle.dumps(entries)
+        self.wire = to_wire(entries)
 
     def place(self, name: str) -> tuple[int, int]:
         if name not in self.places:
@@ -58,7 +58,7 @@ layout_of = functools.lru_cache(maxsize=1024)(Layout)
 
 @functools.lru_cache(maxsize=1024)
 def layout_from_wire(wire: bytes) -> Layout:
-    return layout_of(pickle.loads(wire))
+    return layout_of(from_wire(wire))
 
 
 def _compact(entries: Sequence[Entry]) -> tuple[Layout, tuple[int, ...]]:
@@ -162,32 +162,29 @@ class Block:
             return part
         viewer = viewer or self.viewer
         assert viewer is not None
-        column = read_column(viewer(part.extent), part.body, schema_from_wire(part.schema), field)
-        if not part.fold:
-            return column.slice(part.start, part.start + self.rows)
-        assert isinstance(column, Dense)
-        array = column.array[part.start : part.start + self.rows * math.prod(part.fold)]
-        return Dense(array.reshape(self.rows, *part.fold, *array.shape[1:]))
+        extent, body, wire, start, fold, _ = part
+        schema = schema_from_wire(wire)
+        if schema.fields[field].form == "dense":
+            return Dense(read_dense(field, viewer(extent), body, schema, start, (self.rows, *fold)))
+        return read_column(viewer(extent), body, schema, field).slice(start, start + self.rows)
 
     def columns(self) -> list[Column]:
         return [self.column(name) for name in self.layout.names]
 
-    def dense_copies(self) -> list[Dense]:
-        """Every column of a dense block that lies in slots. With many columns it is far the fastest way."""
+    def dense_copies(self) -> list[NDArray[Any]]:
+        """Every column of a dense block that lies in slots; if it has one row, without that axis.
+
+        With many columns it is far the fastest way.
+        """
         assert self.viewer is not None
         opened = []
         for part in self.parts:
             assert isinstance(part, Stored)
-            memory, schema = self.viewer(part.extent), schema_from_wire(part.schema)
-            offsets = buffer_offsets(memory, part.body, schema)
-            opened.append((memory, schema.fields, offsets, part.start, (self.rows, *part.fold)))
-        copies = []
-        for _, number, index in self.layout.entries[1:]:
-            memory, fields, offsets, start, rows = opened[number]
-            _, _, dtype, shape = fields[index]
-            at = offsets[index] + start * dtype.itemsize * math.prod(shape)
-            copies.append(Dense(np.ndarray(rows + shape, dtype, memory, at).copy()))
-        return copies
+            rows = part.fold if self.rows == 1 else (self.rows, *part.fold)
+            opened.append(
+                (self.viewer(part.extent), part.body, schema_from_wire(part.schema), part.start, rows)
+            )
+        return [read_dense(index, *opened[number]).copy() for _, number, index in self.layout.entries[1:]]
 
     def slice(self, start: int, stop: int) -> Block:
         if start == 0 and stop == self.rows:

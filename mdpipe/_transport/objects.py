@@ -10,6 +10,7 @@ import pickle
 import struct
 import sys
 import weakref
+import zlib
 from typing import Any
 
 import cloudpickle
@@ -18,6 +19,7 @@ from numpy.typing import NDArray
 
 ALIGNMENT = 64
 _IN_PLACE_BYTES = 4096
+_PLAIN_WIRE_BYTES = 512
 
 # Classes that both ends know without importing them. Sent by value with every row, they would be slow,
 # and loading them would overwrite the methods of the trainer's own class.
@@ -31,6 +33,16 @@ class CannotLoad(pickle.UnpicklingError):
 
 def aligned(size: int) -> int:
     return -(-size // ALIGNMENT) * ALIGNMENT
+
+
+def to_wire(description: Any) -> bytes:
+    """Of a schema or a layout. It goes with every chunk, so that of many columns is compressed."""
+    wire = pickle.dumps(description)
+    return wire if len(wire) < _PLAIN_WIRE_BYTES else zlib.compress(wire)
+
+
+def from_wire(wire: bytes) -> Any:
+    return pickle.loads(wire if wire.startswith(pickle.PROTO) else zlib.decompress(wire))
 
 
 def share_class(cls: type, token: int | None = None) -> int:

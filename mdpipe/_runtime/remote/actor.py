@@ -112,6 +112,6 @@ class Actor:
             parcels = packer.pack(job.blocks)
         except MemoryError as error:
             return Outcome([], 0, failure=job.describe(error, job.blocks[0].keys()[0].tolist())), []
-        busy_s, cpu_s, delay_s = self._stopwatch.stop()
-        outcome = job.outcome([(parcel.rows, parcel.nbytes, (), None) for parcel in parcels], busy_s, cpu_s)
-        return outcome._replace(failure=self._placed(outcome.failure), delay_s=delay_s), parcels
+        chunks = [(parcel.rows, parcel.nbytes, (), None) for parcel in parcels]
+        outcome = job.outcome(chunks, *self._stopwatch.stop())
+        return outcome._replace(failure=self._placed(outcome.failure)), parcels
