@@ -71,7 +71,8 @@ class Chunker:
 
     def _size(self, cost_s: float, unit_bytes: float, large: bool, workers: int) -> int:
         size, align = self._stage.chunk_units, self._stage.node.align
-        flat_out = self._chunks > _SETTLING_CHUNKS and self._cpu_s > _FLAT_OUT * self.cores * self._elapsed_s
+        cores_used = min(workers, self._cpu_s / (self._elapsed_s + 1e-9))
+        flat_out = self._chunks > _SETTLING_CHUNKS and cores_used > _FLAT_OUT * self.cores
         least_s = _REMOTE_CHUNK_S if self._stage.node.remote else _FLAT_OUT_CHUNK_S if flat_out else CHUNK_S
         by_time = max(least_s, pool_chunk_s(workers)) / cost_s
         supply_s = max(_SUPPLY_S, 2 * pool_chunk_s(workers))
