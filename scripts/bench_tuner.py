@@ -1,6 +1,6 @@
 """Measures AutoTune beside the defaults and a sweep, and rewrites the results in docs/autotune.md.
 
-It needs Linux, matplotlib, an installed mdpipe, and an idle machine for about five minutes.
+It needs Linux, matplotlib, an installed mdpipe, and an idle machine for about eight minutes.
 """
 
 from __future__ import annotations
@@ -31,7 +31,7 @@ from mdpipe._plan.files import write_atomically
 
 DOCS = Path(__file__).resolve().parents[1] / "docs"
 CORES = len(os.sched_getaffinity(0))
-ROUNDS = 5
+ROUNDS = 9
 Steps = list[tuple[float, int]]
 
 
@@ -46,6 +46,15 @@ class Contestant:
 
     def workers(self) -> int:
         return int(self.stats().ops[-2].num_parallel_workers)
+
+    def rest(self) -> None:
+        """Wait until its rings are full, or filling them would take the cores from the next turn."""
+        pids, deadline = usage.family(self.pool.submit(os.getpid).result()), time.monotonic() + 3
+        while time.monotonic() < deadline:
+            before = usage.cpu_seconds(pids)
+            time.sleep(0.04)
+            if usage.cpu_between(before, usage.cpu_seconds(pids)) < 0.002:
+                return
 
 
 def table(head: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
@@ -153,22 +162,25 @@ class Bench:
             for contestant, trainer in self.trainers.items():
                 trainer.open(workload, contestant if contestant in ("classic", "model") else "off")
                 trainer.run({"model": 5, "classic": 0 if remote else 2}.get(contestant, 0))
+                trainer.rest()
             sizes = sorted({max(1, CORES // 2), CORES, CORES + 1, 2 * CORES})
             options = [
                 (size, depth) for size in sizes for depth in {2, 2 * size} if size == CORES or depth > 2
             ]
-            turn = (0.5, 0.6) if remote else (0.1, 0.3)
+            turn = (0.5, 1.3) if remote else (0.15, 0.5)
             best = sweep(
                 self.trainers["by hand"], [(64, 64), (128, 128), (250, 128)] if remote else options, *turn
             )
             self.trainers["control"].set_by_hand(*best)
+            for contestant in ("by hand", "control"):
+                self.trainers[contestant].rest()
             rates: dict[str, list[float]] = {contestant: [] for contestant in self.trainers}
             for number in range(ROUNDS):
                 order = list(self.trainers)
                 for contestant in order[number:] + order[:number]:
                     slow = remote and contestant in ("defaults", "classic")
-                    rates[contestant].append(self.trainers[contestant].rate(*((0.3, 0.1) if slow else turn)))
-                    time.sleep(0.3 if remote and not slow else 0.02)  # its rings fill
+                    rates[contestant].append(self.trainers[contestant].rate(*((0.1, 0.1) if slow else turn)))
+                    self.trainers[contestant].rest()
             ratios = (
                 statistics.paired_ratio(rates["model"], rates[other]) for other in ("by hand", "defaults")
             )
