@@ -64,7 +64,9 @@ class Chunker:
         )
         stage.max_bytes = int(min(self.ceiling_bytes, max(2 * _TARGET_BYTES, 2 * size * unit_bytes)))
         stage.max_s = max(0.2, 8 * size * cost_s)
-        stage.max_window_bytes = int(max(2 * stage.max_bytes, 2 * workers * size * unit_bytes))
+        # Behind a straggler, each other worker can finish about two chunks; and many more, if they are small.
+        least = 2 * stage.max_bytes if size * unit_bytes < _TARGET_BYTES else 0
+        stage.max_window_bytes = int(max(least, 1.9 * (workers - 1) * size * unit_bytes))
         self._written = max(self._written * 0.8, written) * size / max(before, units)
         wanted = int(self._written) + _HEADERS_BYTES if written else 0
         self.slot_bytes = wanted if wanted <= 2 * stage.max_bytes else 0

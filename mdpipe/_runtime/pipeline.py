@@ -27,7 +27,7 @@ from mdpipe._runtime.watchdog import Watchdog
 from mdpipe._transport.channel import Channel
 
 _WATCH_EVERY_S = 0.1
-_TRIM_EVERY_S = 5.0
+_TRIM_EVERY_S = 1.5
 _SPARE_SLOTS = 2  # being read, beside those that wait and those being written
 
 
