@@ -12,8 +12,8 @@ from benchmark import environments, loopback, options
 def main() -> None:
     parser = argparse.ArgumentParser(description="Measure mdpipe beside Ray Data, on two loopback nodes.")
     add = parser.add_argument
-    add("--rounds", type=int, default=3, help="turns that each loader gets on a workload (default: 3)")
-    add("--seconds", type=float, default=2.5, help="length of a turn (default: 2.5)")
+    add("--rounds", type=int, default=5, help="turns that each loader gets on a workload (default: 5)")
+    add("--seconds", type=float, default=4.0, help="length of a turn (default: 4)")
     add("--envs", type=Path, default=options.default_envs(), metavar="DIR", help="as for bench.py")
     add("--python", help="a Python that has ray[data] and mdpipe's needs, in place of a new environment")
     add("--page", type=Path, default=environments.REPOSITORY / "docs" / "ray.md", help="the page to update")

@@ -32,6 +32,8 @@ def main() -> None:
     print(f"Simulated: {reached} of {len(outcomes)} reach 95% of the optimum in three decisions")
     print("missed:", missed)
     print("moved after settling:", [seed for seed, each in outcomes.items() if each.late_decisions])
+    steady = [each for each in outcomes.values() if each.reached >= 0.95 and not each.late_decisions]
+    print("meet every condition:", sum(each.within_budget for each in steady))
     print("over a budget:", [seed for seed, each in outcomes.items() if not each.within_budget])
 
 

@@ -19,6 +19,7 @@ _KEPT_DEPTH = 1.4
 _SETTLED_MARGIN = 1.1  # or noise would in time carry a pool that is near the line over it
 BUSY_POOL = 0.8
 _FULL_MACHINE = 0.93
+_NEVER_IDLE = 0.97
 _NEAR_LIMIT = 0.95
 _AT_LIMIT = 0.97
 _DEPTH_FACTOR = 3
@@ -83,7 +84,7 @@ def probe(costs: Costs, budget: Budget, plan: Plan, bounds: Mapping[Key, Bound])
     deeper: Settings = {}
     for cost in costs.ops:
         op = cost.op
-        if cost.warm and cost.load > BUSY_POOL:
+        if cost.warm and cost.load > BUSY_POOL and not sizing.congested(cost, budget):
             wanted = math.ceil(op.workers * min(2.0, top.rate / costs.rate) * 1.05)
             if not cost.waits and not op.remote:
                 wanted = min(wanted, math.ceil(budget.cores) + 1)
@@ -100,6 +101,8 @@ def probe(costs: Costs, budget: Budget, plan: Plan, bounds: Mapping[Key, Bound])
         return "the pools keep up on average, so the waits come from jitter"
 
     now = settings_of(costs.window)
+    if any(c.load > _NEVER_IDLE and wider.get((c.op.name, WORKERS), 0) <= c.op.workers for c in costs.ops):
+        return []  # a pool that never rests and cannot grow sets the pace, whatever the rings hold
     for target in ({**wider, **deeper}, wider):
         if sizing.fits(costs, budget, {**now, **target}, 0.95) and (actions := _actions(costs, target, why)):
             return actions

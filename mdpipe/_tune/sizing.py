@@ -181,7 +181,13 @@ def _need(cost: OpCost, costs: Costs, budget: Budget, rate: float) -> float:
         # Other pools' bursts keep it from a core, and it has no worker to catch up with between them.
         cpu_s = max(cpu_s, cost.cpu_s + min(cost.delay_s, cost.cpu_s))
     need = rate * cost.rows_per_step * (cpu_s + wait_s)
-    return need if cost.warm and cost.activity else min(need, cost.op.workers)
+    grows = cost.warm and cost.activity and not congested(cost, budget)
+    return need if grows else min(need, cost.op.workers)
+
+
+def congested(cost: OpCost, budget: Budget) -> bool:
+    """Whether a pool has an actor for each of the cluster's cores, and they queue, there or on the way."""
+    return cost.op.remote and cost.starved and cost.op.workers >= budget.remote_cores
 
 
 def _depth(cost: OpCost, costs: Costs, settings: Settings) -> int:

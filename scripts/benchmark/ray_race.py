@@ -22,7 +22,7 @@ from .loaders import with_mdpipe_on_ray
 
 TARGET = 2
 _STORE_BYTES = 1 << 30
-_WARM_S = 3
+_WARM_S = 6  # a new actor takes over a second of CPU to start
 _FREE_LIMIT_S = 15
 _TUNING_LIMIT_S = 25
 _FAST_STEP_S, _SLOW_STEP_S = 0.06, 0.4

@@ -73,6 +73,13 @@ def test_remote_workers_use_remote_cores_only():
     assert 6 <= found["source", WORKERS] <= 7
 
 
+def test_actors_that_queue_get_no_more_than_the_clusters_cores():
+    queueing = waiting("source", cpu_s=0.5, run_delay_s=0.9, remote=True, full=0)
+    batch = light("batch", ["source"], full=0)
+    assert not first_move(queueing, batch, budget=replace(ROOMY, remote_cores=2))
+    assert first_move(queueing, batch, budget=replace(ROOMY, remote_cores=16))["source", WORKERS] > 2
+
+
 def test_without_run_delay_a_full_machine_is_not_taken_for_waiting():
     tuner = Tuner("model", "auto", True)
     crowded = waiting("source", workers=6, busy_s=6.0, cpu_s=2.0, run_delay_s=None)

@@ -7,6 +7,7 @@ import secrets
 import socket
 import sys
 import time
+from collections import deque
 from collections.abc import Callable
 from logging import WARNING
 from typing import Any
@@ -26,6 +27,7 @@ from mdpipe._transport.writer import SlotWriter
 
 _LOOK_UP_S = 0.05  # while an actor works: whether the supervisor has hung up, and which row it is on
 _UNPLACED_WARNING_S = 15.0
+_TRIPS_KEPT = 256
 
 
 @functools.cache
@@ -82,6 +84,7 @@ class Proxy:
         self._board_key = secrets.token_hex(8)
         self._watched = False
         self._slot_wait_s = 0.0
+        self._trips_s: deque[float] = deque(maxlen=_TRIPS_KEPT)
 
     def serve(self) -> None:
         self._tell(messages.Spawned(self._spawn.seat, None))
@@ -152,8 +155,16 @@ class Proxy:
             self._channel.send(messages.Lost(Failure(self._node.name, "its input was lost with a Ray node")))
             return Outcome([], 0)
         self._cluster.recount()
-        # The way there and back keeps the worker from its next task, so the tuner must count it.
-        return outcome._replace(busy_s=time.monotonic() - began - self._slot_wait_s)
+        return self._with_trip(outcome, time.monotonic() - began - self._slot_wait_s)
+
+    def _with_trip(self, outcome: Outcome, busy_s: float) -> Outcome:
+        """The way there and back keeps the worker from its next task, so the tuner must count it.
+
+        What it takes beyond the quickest recent trip is queueing, which more actors would only add to.
+        """
+        self._trips_s.append(trip_s := max(0.0, busy_s - outcome.busy_s))
+        queued_s = trip_s - min(self._trips_s)
+        return outcome._replace(busy_s=busy_s, delay_s=(outcome.delay_s or 0.0) + queued_s)
 
     def _keep(self, outcome_ref: Any, parcels_ref: Any) -> Outcome:
         outcome: Outcome = self._get(outcome_ref)
