@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """mdpipe's DataLoader with num_workers="auto", against torch's at its best count, in alternating turns.
 
-Run it with a Python that has torchvision and mdpipe's dependencies. It takes under two minutes, and
+Run it with a Python that has torchvision and mdpipe's dependencies. It takes about three minutes, and
 rewrites the table in docs/from-dataloader.md.
 """
 
@@ -27,7 +27,7 @@ CORES = len(os.sched_getaffinity(0))
 # The target ratio, torch's worker counts to try, seconds a turn, and seconds for the tuner to settle.
 WORKLOADS = {
     "cifar224": (1.15, sorted({CORES, CORES + 1, 2 * CORES}), 1.5, 2.0),
-    "remote": (0.9, [64, 128, 256], 2.1, 8.0),
+    "remote": (0.9, [64, 128, 256], 3.0, 15.0),
 }
 HEAD = (
     "| Workload | mdpipe, rows/s | torch, rows/s (workers) | Ratio (range) | Target "

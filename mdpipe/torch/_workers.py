@@ -103,7 +103,8 @@ class FetchOp(_LoaderOp):
                 samples = []
                 for place, index in enumerate(indices, 1):
                     row = _row_number(index)
-                    job.enter((base + place * _STEP) & _MASK, row or 0, seeder)
+                    # A batch is always made whole, so seeding it once gives the same draws in any worker.
+                    job.enter((base + place * _STEP) & _MASK, row or 0, seeder if place == 1 else None)
                     samples.append(stacker.keep(dataset[index]))
                 row = None
             else:
