@@ -63,6 +63,7 @@ class Pipeline:
         self._leases: dict[int, tuple[Extent, ...]] = {}
         self._broken: Any = None  # the fault that ended the pools; each new generation is told
         self._sampled = self._watched = self._trimmed = self.now
+        self.due = self.now  # the next `tick` has nothing to do before then
         for name, (workers, depth) in opened.sizes.items():
             self.resize(name, workers, depth)
 
@@ -279,7 +280,7 @@ class Pipeline:
     def deadline(self) -> float | None:
         """When `tick` is next due. An idle pipeline has no timer."""
         if self._work.running or any(map(_in_transit, self._crew.seated.values())):
-            return min(self._sampled + self.tuning.interval_s, self._watched + _WATCH_EVERY_S)
+            return self.due
         return None
 
     def tick(self, now: float) -> None:
@@ -294,6 +295,7 @@ class Pipeline:
         if now >= self._trimmed + _TRIM_EVERY_S:
             self._trimmed = now
             self._ledger.trim_unused()
+        self.due = min(self._sampled + self.tuning.interval_s, self._watched + _WATCH_EVERY_S)
 
     def close(self) -> None:
         self.closed = True

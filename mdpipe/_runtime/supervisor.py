@@ -47,7 +47,7 @@ class Supervisor:
                     if pipeline.closed:
                         self._pipelines.remove(pipeline)
                         self._tunings.remove(pipeline.tuning)
-                    elif pipeline.awake or pipeline.deadline() is not None:
+                    elif now >= pipeline.due and (pipeline.awake or pipeline.deadline() is not None):
                         pipeline.tick(now)
                 for pipeline in self._pipelines:
                     if pipeline.awake:
