@@ -176,8 +176,8 @@ class Bench:
                 self.trainers[contestant].rest()
             rates: dict[str, list[float]] = {contestant: [] for contestant in self.trainers}
             for number in range(ROUNDS):
-                order = list(self.trainers)
-                for contestant in order[number:] + order[:number]:
+                order, first = list(self.trainers), number % len(self.trainers)
+                for contestant in order[first:] + order[:first]:
                     slow = remote and contestant in ("defaults", "classic")
                     rates[contestant].append(self.trainers[contestant].rate(*((0.1, 0.1) if slow else turn)))
                     self.trainers[contestant].rest()

@@ -6,6 +6,7 @@ import os
 import resource
 import time
 
+_STALE_S = 0.01  # delays between chunks add up, and would be charged to the next one that waits
 _MAX_HANDOVER_S = 0.001  # CPU time for a chunk's messages, which keeps the worker busy too
 
 
@@ -16,7 +17,7 @@ def _cpu_s() -> float:
 
 
 class Stopwatch:
-    """Asking the kernel for delays is a tenth of a hop, so it is left out while chunks keep their core."""
+    """Asking the kernel for delays is a tenth of a hop, so short chunks that keep their core skip it."""
 
     def __init__(self) -> None:
         try:
@@ -24,7 +25,8 @@ class Stopwatch:
         except OSError:
             self._schedstat = None
         self._kept_core = False
-        self._began_s, self._delay_s = self.read()
+        self._read_s, self._delay_s = self.read()
+        self._began_s = self._read_s
         self._cpu_s = _cpu_s()
 
     def read(self) -> tuple[float, float]:
@@ -37,10 +39,9 @@ class Stopwatch:
         return time.monotonic(), 0.0
 
     def start(self) -> None:
-        if self._kept_core:
-            self._began_s = time.monotonic()
-        else:
-            self._began_s, self._delay_s = self.read()
+        self._began_s = time.monotonic()
+        if not self._kept_core or self._began_s > self._read_s + _STALE_S:
+            self._read_s, self._delay_s = self.read()
 
     def leave_out(self, since: tuple[float, float]) -> None:
         """The time from then to now was the supervisor's, not the op's."""

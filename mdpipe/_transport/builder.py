@@ -45,7 +45,8 @@ def _pack_integers(values: Sequence[Any], target: NDArray[np.int64], start: int 
     """Three times as fast as NumPy, which tells on token ids. False unless all are integers that fit."""
     try:
         struct.pack_into(f"{len(values)}q", target, 8 * start, *values)  # type: ignore[arg-type]
-        return type(sum(values)) is int  # `struct` also takes tensors, and all else that has `__index__`
+        with np.errstate(over="ignore"):
+            return type(sum(values)) is int  # `struct` also takes tensors, and all else with `__index__`
     except Exception:
         return False
 

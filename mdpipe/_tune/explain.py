@@ -69,6 +69,12 @@ def _keeps_up(costs: Costs) -> bool:
 def _obstacle(costs: Costs, budget: Budget, plan: Plan) -> str:
     name, cause = plan.limit.op, plan.limit.cause
     heaviest = max(costs.ops, key=lambda cost: 0.0 if cost.op.remote else cost.step_cpu_s)
+    congested = [cost.op.name for cost in costs.ops if sizing.congested(cost, budget) and cost.load > 0.5]
+    if congested and cause != "remote cores":
+        return (
+            f"the tasks of {congested[0]} queue for the cluster's cores or for the network. "
+            "Add nodes, or put distribute() where rows are smaller."
+        )
     if costs.cores_used < 0.7 * budget.cores and not budget.strict_cores:
         starved = [cost.op.name for cost in costs.ops if cost.starved and cost.load > 0.5]
         if starved and cause in ("trainer", "cores", "no gain"):

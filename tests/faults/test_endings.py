@@ -5,6 +5,7 @@ import json
 import os
 import signal
 
+import psutil
 import pytest
 from fault_support import assert_gone, descendants, open_files, trainer
 from support import start_script, wait_until
@@ -145,6 +146,9 @@ def test_ctrl_c_gives_one_keyboard_interrupt_and_the_dataset_iterates_again(tmp_
     """pytorch#22924. The interrupted iterator goes on from its place, too."""
     with running(tmp_path, INTERRUPTED, moment) as process:
         wait_until(lambda: (tmp_path / "waiting").exists() and (tmp_path / "started").exists())
+        wait_until(
+            lambda: moment == "resize" or psutil.Process(process.pid).status() == "sleeping"
+        )  # in next
         pids = descendants(process.pid)
         os.killpg(process.pid, signal.SIGINT)
         out, err = process.communicate(timeout=60)

@@ -74,9 +74,11 @@ def test_remote_workers_use_remote_cores_only():
 
 
 def test_actors_that_queue_get_no_more_than_the_clusters_cores():
-    queueing = waiting("source", cpu_s=0.5, run_delay_s=0.9, remote=True, full=0)
+    queueing = waiting("source", cpu_s=0.3, run_delay_s=0.9, remote=True, full=0)
     batch = light("batch", ["source"], full=0)
-    assert not first_move(queueing, batch, budget=replace(ROOMY, remote_cores=2))
+    tuner = Tuner("model", "auto", True)
+    assert not first_move(queueing, batch, budget=replace(ROOMY, remote_cores=2), tuner=tuner)
+    assert "queue for the cluster's cores or for the network" in tuner.explain()
     assert first_move(queueing, batch, budget=replace(ROOMY, remote_cores=16))["source", WORKERS] > 2
 
 
