@@ -91,7 +91,8 @@ def probe(costs: Costs, budget: Budget, plan: Plan, bounds: Mapping[Key, Bound])
             wider[op.name, WORKERS] = max(
                 op.workers, sizing.allowed(cost, (op.name, WORKERS), wanted, bounds)
             )
-        if cost.activity and (cost.load > 0.3 or gauges.output_utilization(op) < 0.95):
+        in_use = cost.activity and (cost.load > 0.3 or gauges.output_utilization(op) < 0.95)
+        if in_use and sizing.worth_deepening(cost, costs):
             wanted = op.depth * _DEPTH_FACTOR
             deeper[op.name, DEPTH] = max(op.depth, sizing.allowed(cost, (op.name, DEPTH), wanted, bounds))
 

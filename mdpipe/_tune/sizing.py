@@ -202,6 +202,11 @@ def _depth(cost: OpCost, costs: Costs, settings: Settings) -> int:
     return max(BASE_DEPTH, workers, min(math.ceil(burst), 2 * workers))
 
 
+def worth_deepening(cost: OpCost, costs: Costs) -> bool:
+    """A ring that the trainer always finds empty cushions nothing, so large slots are not spent on it."""
+    return cost.slot_bytes <= _LARGE_SLOT_BYTES or costs.waited <= 0.5
+
+
 def _cushioned(costs: Costs, budget: Budget, bounds: Mapping[Key, Bound], planned: Plan) -> Plan:
     """One slow chunk holds back all that its pool has in hand, and every ring must ride that out."""
     settings = dict(planned.settings)
@@ -212,8 +217,7 @@ def _cushioned(costs: Costs, budget: Budget, bounds: Mapping[Key, Bound], planne
         key: Key = (cost.op.name, DEPTH)
         workers, depth = settings[cost.op.name, WORKERS], settings[key]
         slot_bytes = max(1.0, cost.bytes(workers, 1) - cost.bytes(workers, 0))
-        # A ring that the trainer always finds empty cushions nothing, so large slots are not spent on it.
-        affordable = 0.0 if slot_bytes > _LARGE_SLOT_BYTES and costs.waited > 0.5 else room / slot_bytes
+        affordable = room / slot_bytes if worth_deepening(cost, costs) else 0.0
         wanted = min(gauges.ratio(_CUSHION * burst, chunks[cost.op.name]), _MAX_CUSHION * depth, affordable)
         settings[key] = allowed(cost, key, max(depth, round(wanted)), bounds)
     return replace(planned, settings=settings)

@@ -82,6 +82,15 @@ def test_actors_that_queue_get_no_more_than_the_clusters_cores():
     assert first_move(queueing, batch, budget=replace(ROOMY, remote_cores=16))["source", WORKERS] > 2
 
 
+def test_only_small_slots_are_spent_on_the_jitter_of_a_starved_trainer():
+    def deepened(slot_bytes):
+        uneven = waiting("source", busy_s=0.3, cpu_s=0.3, workers=2, slot_bytes=slot_bytes, full=0)
+        return ("source", "prefetch_size") in first_move(uneven, light("batch", ["source"], full=0))
+
+    assert deepened(MIB)
+    assert not deepened(20 * MIB)
+
+
 def test_without_run_delay_a_full_machine_is_not_taken_for_waiting():
     tuner = Tuner("model", "auto", True)
     crowded = waiting("source", workers=6, busy_s=6.0, cpu_s=2.0, run_delay_s=None)
