@@ -1,6 +1,6 @@
 """Measures AutoTune beside the defaults and a sweep, and rewrites the results in docs/autotune.md.
 
-It needs Linux, matplotlib, an installed mdpipe, and an idle machine for about eight minutes.
+It needs Linux, matplotlib, an installed mdpipe, and an idle machine for about ten minutes.
 """
 
 from __future__ import annotations
@@ -243,13 +243,21 @@ class Bench:
                 (f"{name}, steps of {1e3 * step_s:g} ms", simulator.rate(run.run(10)), trainer.rate(0.5, 1.2))
             )
         for name in ("python", "cifar224"):
-            trainer.open(self.workload(name), "model", cores=1)
-            trainer.run(2)
-            predicted = float(re.findall(r"tuned: about ([\d,.]+)", trainer.explain())[0].replace(",", ""))
-            trainer.open(self.workload(name), "model", cores=2)
-            rows.append((f"`explain` on one core, for two: `{name}`", predicted, trainer.rate(0.8, 1.5)))
+            pairs = sorted(
+                (self._twice_the_cores(name) for _ in range(5)), key=lambda pair: pair[0] / pair[1]
+            )
+            rows.append((f"`explain` on one core, for two: `{name}`", *pairs[2]))
         cells = [[name, f"{said:.1f}", f"{real:.1f}", f"{said / real - 1:+.0%}"] for name, said, real in rows]
         return table(["Prediction", "Predicted", "Measured", "Error"], cells)
+
+    def _twice_the_cores(self, name: str) -> tuple[float, float]:
+        """The rate that `explain` predicts on one core, and the rate on two."""
+        trainer = self.one
+        trainer.open(self.workload(name), "model", cores=1)
+        trainer.run(2)
+        predicted = float(re.findall(r"tuned: about ([\d,.]+)", trainer.explain())[0].replace(",", ""))
+        trainer.open(self.workload(name), "model", cores=2)
+        return predicted, trainer.rate(0.8, 1.5)
 
 
 def plot(runs: dict[str, Steps]) -> bytes:

@@ -6,6 +6,7 @@ Run it as: python scripts/simulator.py [--pipelines 200] [--first 0] [--seed N]
 from __future__ import annotations
 
 import argparse
+from concurrent.futures import ProcessPoolExecutor
 
 from simulation.simulator import rate
 from simulation.trials import invent, trial
@@ -26,7 +27,9 @@ def main() -> None:
                 print(f"{run.now_s:4.0f} s: {rate(windows) / run.optimum():.0%} of the optimum")
             print("".join(f"    {line.text}\n" for line in run.lines[seen:]), end="")
         return
-    outcomes = {seed: trial(seed) for seed in range(arguments.first, arguments.first + arguments.pipelines)}
+    seeds = range(arguments.first, arguments.first + arguments.pipelines)
+    with ProcessPoolExecutor() as pool:
+        outcomes = dict(zip(seeds, pool.map(trial, seeds)))
     missed = {seed: round(each.reached, 2) for seed, each in outcomes.items() if each.reached < 0.95}
     reached = len(outcomes) - len(missed)
     print(f"Simulated: {reached} of {len(outcomes)} reach 95% of the optimum in three decisions")

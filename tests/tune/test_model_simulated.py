@@ -1,10 +1,13 @@
 """The model policy on simulated pipelines."""
 
+import subprocess
+import sys
 from dataclasses import replace
 from logging import WARNING
+from pathlib import Path
 
 import pytest
-from tune_support import MIB, ROOMY, simulator, trials
+from tune_support import MIB, ROOMY, simulator
 
 from mdpipe._metrics.window import Budget, merge
 from mdpipe._tune import gauges
@@ -211,7 +214,8 @@ def test_explain_predicts_the_rate_with_twice_the_cores():
 
 @pytest.mark.parametrize("count", [2, pytest.param(200, marks=[pytest.mark.slow, pytest.mark.timeout(1800)])])
 def test_invented_pipelines_reach_the_optimum_and_hold_still(count):
-    outcomes = [trials.trial(seed) for seed in range(count)]
-    assert all(outcome.within_budget for outcome in outcomes)
-    good = sum(outcome.reached >= 0.95 and not outcome.late_decisions for outcome in outcomes)
-    assert good >= 0.95 * count
+    script = Path(__file__).parents[2] / "scripts" / "simulator.py"  # it uses every core
+    printed = subprocess.check_output([sys.executable, script, "--pipelines", str(count)], text=True)
+    found = dict(line.split(": ", 1) for line in printed.splitlines())
+    assert found["over a budget"] == "[]"
+    assert int(found["meet every condition"]) >= 0.95 * count

@@ -6,9 +6,9 @@ from pathlib import Path
 from mdpipe._metrics.window import Budget, OpWindow, Window
 
 sys.path.append(str(Path(__file__).parents[2] / "scripts"))
-from simulation import simulator, trials
+from simulation import simulator
 
-__all__ = ["MIB", "ROOMY", "changes", "op", "simulator", "trials", "window"]
+__all__ = ["MIB", "ROOMY", "changes", "op", "simulator", "window"]
 
 MIB = 2**20
 ROOMY = Budget(cores=16, memory_bytes=2**34, processes=256)
