@@ -53,7 +53,7 @@ def test_stats_is_a_table_and_a_flat_dict(backend):
     stats = iterator.stats()
     views = shown(stats)
     assert views["text/plain"] == str(stats) and "steps: 4;" in str(stats)
-    assert str(stats).splitlines()[2].split()[:3] == ["BatchOp(ID:2)", "1", "2"]
+    assert str(stats).splitlines()[len(stats.ops)].split()[:3] == ["BatchOp(ID:2)", "1", "2"]
     assert "<tr><td>BatchOp(ID:2)</td><td>1</td><td>2</td>" in views["text/html"]
 
     flat = stats.as_flat_dict()
