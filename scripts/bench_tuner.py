@@ -51,9 +51,7 @@ class Contestant:
         """Wait until its rings are full, or filling them would take the cores from the next turn."""
         pids, deadline = usage.family(self.pool.submit(os.getpid).result()), time.monotonic() + 3
         while time.monotonic() < deadline:
-            before = usage.cpu_seconds(pids)
-            time.sleep(0.04)
-            if usage.cpu_between(before, usage.cpu_seconds(pids)) < 0.002:
+            if usage.is_idle(pids, 0.002):
                 return
 
 

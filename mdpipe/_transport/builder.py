@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Sequence
 from itertools import repeat
 from typing import Any
 
@@ -169,16 +168,20 @@ class ColumnBuilder:
         kinds = set(map(type, entries))
         if kinds == {bytes}:
             return Blobs.of("bytes", entries)
-        if kinds <= {str, np.str_}:
-            try:
-                return Blobs.of("text", [str.encode(entry) for entry in entries])
-            except UnicodeEncodeError:  # a lone surrogate
-                pass
+        if kinds <= {str, np.str_} and (texts := _texts(entries)) is not None:
+            return texts
         if kinds == {np.ndarray} and len({(entry.dtype, entry.ndim) for entry in entries}) == 1:
             if all(entry.shape == entries[0].shape for entry in entries):
                 return Dense(np.stack(entries, dtype=entries[0].dtype))
             return Ragged.of(entries)
         return Blobs.of("object", [_frame(entry) for entry in entries])
+
+
+def _texts(values: Iterable[Any]) -> Blobs | None:
+    try:
+        return Blobs.of("text", list(map(str.encode, values)))
+    except UnicodeEncodeError:  # a lone surrogate
+        return None
 
 
 def _frame(entry: Any) -> bytes:
@@ -225,9 +228,9 @@ def column_of(values: NDArray[Any] | Sequence[Any], max_row_bytes: int = 2**63, 
             return Dense(np.asarray(values))
     if len(values) and (column := _integer_lists(values, max_row_bytes)) is not None:
         return column
-    if len(values) and set(map(type, values)) == {str} and max(map(len, values)) <= max_row_bytes:
-        with suppress(UnicodeEncodeError):  # a lone surrogate
-            return Blobs.of("text", list(map(str.encode, values)))
+    plain_text = set(map(type, values)) == {str} and max(map(len, values)) <= max_row_bytes
+    if plain_text and (column := _texts(values)) is not None:
+        return column
     builder = ColumnBuilder(len(values), np.empty, 64 << 20, max_row_bytes)
     for value in values:
         builder.append(value)

@@ -18,7 +18,6 @@ _STRETCHED_SURPLUS = 1.4
 _KEPT_DEPTH = 1.4
 _SETTLED_MARGIN = 1.1  # or noise would in time carry a pool that is near the line over it
 BUSY_POOL = 0.8
-_FULL_MACHINE = 0.93
 _NEVER_IDLE = 0.97
 _NEAR_LIMIT = 0.95
 _AT_LIMIT = 0.97
@@ -76,7 +75,7 @@ def probe(costs: Costs, budget: Budget, plan: Plan, bounds: Mapping[Key, Bound])
     """Try more than the costs call for, when the trainer waits though no limit has been reached."""
     top = plan.limit
     near = 1 - NOTICED_WAIT if top.cause == "trainer" else _NEAR_LIMIT
-    if costs.rate > near * top.rate or costs.cores_used > _FULL_MACHINE * budget.cores:
+    if costs.rate > near * top.rate or costs.cores_used > sizing.FULL_MACHINE * budget.cores:
         return []
     if budget.strict_cores and top.cause == "cores":
         return []

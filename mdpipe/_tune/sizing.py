@@ -19,8 +19,8 @@ _ROUNDING = 0.98  # a need of 4.03 workers is 4
 _MEMORY_FILL = 0.95
 _MAX_RATE = 1e7
 _MAX_CATCH_UP = 1.5
-_NEVER_IDLE = 0.93
-_CORES_TO_SPARE = 0.93
+_SELDOM_IDLE = 0.93
+FULL_MACHINE = 0.93  # of the cores
 _CUSHION = 2  # a ring holds this many of the pipeline's largest bursts
 _MAX_CUSHION = 3  # times the depth that the op's own pool calls for
 _CUSHION_MEMORY = 0.2  # of the budget, for all rings
@@ -177,7 +177,7 @@ def _need(cost: OpCost, costs: Costs, budget: Budget, rate: float) -> float:
         cpu_s += cost.cpu_s * cost.wait_s / (cost.cpu_s + cost.wait_s) / max(1.0, spare) ** 3
     # Waking late lengthens a wait. Counting all delay would answer a full machine with yet more workers.
     wait_s = (cost.wait_s + min(cost.delay_s, cost.wait_s / 4)) * HEADROOM
-    if cost.load > _NEVER_IDLE and not cost.waits and costs.cores_used < _CORES_TO_SPARE * budget.cores:
+    if cost.load > _SELDOM_IDLE and not cost.waits and costs.cores_used < FULL_MACHINE * budget.cores:
         # Other pools' bursts keep it from a core, and it has no worker to catch up with between them.
         cpu_s = max(cpu_s, cost.cpu_s + min(cost.delay_s, cost.cpu_s))
     need = rate * cost.rows_per_step * (cpu_s + wait_s)

@@ -96,9 +96,7 @@ class Contestant:
         pids = usage.family(self._process.pid)
         start = time.perf_counter()
         while self.tunes_itself and self._refill(start) < _SETTLE_LIMIT_S:
-            before = usage.cpu_seconds(pids)
-            time.sleep(0.04)
-            if usage.cpu_between(before, usage.cpu_seconds(pids)) < 0.001:
+            if usage.is_idle(pids, 0.001):
                 return
         self._stopped = pids
         _signal(pids, signal.SIGSTOP)

@@ -40,6 +40,13 @@ def cpu_between(before: dict[int, float], after: dict[int, float]) -> float:
     return sum(used - before.get(pid, 0) for pid, used in after.items())
 
 
+def is_idle(pids: list[int], most_cpu_s: float) -> bool:
+    """Whether they use less than that in the next 40 ms."""
+    before = cpu_seconds(pids)
+    time.sleep(0.04)
+    return cpu_between(before, cpu_seconds(pids)) < most_cpu_s
+
+
 def machine_busy_seconds() -> float:
     """CPU time that anything has taken from the cores we may use, a hypervisor included."""
     ours = {f"cpu{core}" for core in os.sched_getaffinity(0)}
