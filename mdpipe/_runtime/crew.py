@@ -31,6 +31,7 @@ class Listener(Protocol):
     def on_template_lost(self, failure: Failure | None, loaded: bool | None) -> None: ...
     def fail(self, failure: Failure) -> None: ...
     def warn(self, text: str) -> None: ...
+    def relay(self, message: messages.Relayed) -> None: ...
     def on_joined(self, joined: messages.Joined) -> None: ...
 
 
@@ -165,6 +166,9 @@ class Crew:
             return
         if type(message) is messages.Log:
             self._listener.warn(message.text)
+            return
+        if type(message) is messages.Relayed:
+            self._listener.relay(message)
             return
         worker = self.seated[message.seat]
         pool = worker.pool

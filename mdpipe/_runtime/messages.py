@@ -152,6 +152,12 @@ class Ready(NamedTuple):
     actor: tuple[str, int] | None = None  # of a remote worker: its node's address, and its pid there
 
 
+class Relayed(NamedTuple):
+    """From a worker or the template to the trainer. The supervisor passes it on unread."""
+
+    payload: bytes
+
+
 class NeedSlot(NamedTuple):
     size: int
 
@@ -164,5 +170,5 @@ class Granted(NamedTuple):
 ALL = (
     Work, Outcome, Open, Ship, Start, Took, Supply, Call, Deliver, Event, Log, Sampled, Reply,
     Spawn, Spawned, Exited, LoadFailed, Ready, NeedSlot, Granted,
-    ShipRemote, Joined, Held, Lost,
+    ShipRemote, Joined, Held, Lost, Relayed,
 )  # fmt: skip

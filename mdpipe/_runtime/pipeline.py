@@ -83,6 +83,9 @@ class Pipeline:
     def warn(self, text: str) -> None:
         self._send(messages.Log(WARNING, text))
 
+    def relay(self, message: messages.Relayed) -> None:
+        self._send(message)
+
     def fail(self, failure: Failure | messages.Lost) -> None:
         self._broken = failure
         self._flow.close()
@@ -193,6 +196,9 @@ class Pipeline:
     def on_worker(self, worker: Worker, message: Any) -> None:
         if type(message) is messages.NeedSlot:
             self._work.ask(worker, message.size)
+            return
+        if type(message) is messages.Relayed:
+            self.relay(message)
             return
         if type(message) is messages.Lost:  # an empty outcome follows
             if worker.task is not None and not worker.task.stream.abandoned:
