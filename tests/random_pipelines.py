@@ -1,11 +1,18 @@
-"""Seeded random pipelines that between them use every op. Rows are one column `x` of whole numbers."""
+"""Seeded random pipelines that between them use every op. Rows are one column `x` of whole numbers.
 
+The states in tests/formats were saved from these pipelines, so what a seed builds must not change.
+"""
+
+import json
 import random
 
 import numpy as np
 import pyarrow as pa
+from support import plain
 
 import mdpipe as ds
+
+EPOCHS = 2
 
 
 def _jitter(x):
@@ -144,3 +151,22 @@ def build(seed, scale=1, bad_rows=False):
         cuts = [node for node in dataset._node.walk() if node.label in ("TakeOp", "ZipOp", "MixOp")]
         if not any(below.stateful for cut in cuts for below in cut.walk()):  # which may be refused
             return dataset
+
+
+def configure(seed):
+    """Returns whether the pipeline may hold bad rows."""
+    mode = ds.ErrorSamplesMode([1, 1, 2, 3][seed % 4])
+    ds.config.set_seed(seed)
+    ds.config.set_error_samples_mode(mode)
+    ds.config.set_max_bad_row_share(1)
+    return mode is not ds.ErrorSamplesMode.RETURN
+
+
+def drain(iterator, states=None):
+    """All that is left of the epochs, with None at each one's end, and the state before each item."""
+    items = []
+    while (state := iterator.state_dict())["epoch"] < EPOCHS:
+        if states is not None:
+            states.append(json.loads(json.dumps(state)))
+        items.append(plain(next(iterator, None)))
+    return items

@@ -1,34 +1,12 @@
 """Random pipelines: the pools give what the in-process back end gives, and both resume anywhere."""
 
-import json
 import random
 
 import pytest
-from random_pipelines import build
-from support import debug_mode, plain
+from random_pipelines import build, configure, drain
+from support import debug_mode
 
 import mdpipe as ds
-
-EPOCHS = 2
-
-
-def configure(seed):
-    """Returns whether the pipeline may hold bad rows."""
-    mode = ds.ErrorSamplesMode([1, 1, 2, 3][seed % 4])
-    ds.config.set_seed(seed)
-    ds.config.set_error_samples_mode(mode)
-    ds.config.set_max_bad_row_share(1)
-    return mode is not ds.ErrorSamplesMode.RETURN
-
-
-def drain(iterator, states=None):
-    """All that is left of the epochs, with None at each one's end, and the state before each item."""
-    items = []
-    while (state := iterator.state_dict())["epoch"] < EPOCHS:
-        if states is not None:
-            states.append(json.loads(json.dumps(state)))
-        items.append(plain(next(iterator, None)))
-    return items
 
 
 def check_resumes(iterator, expected, states, chance, times):
