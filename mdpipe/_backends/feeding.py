@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
 from typing import Any
 
-from mdpipe._plan.cursor import Place
+from mdpipe._plan.cursor import Demand, Place
 from mdpipe._plan.work import PassId
 
 Feed = Callable[[PassId], Iterator[Any]]
@@ -19,15 +19,20 @@ class _Drawn:
     def __init__(self, items: Iterator[Any]) -> None:
         self._items = items
         self._kept: list[Any] = []
-        self._first = 0
+        self._first = 0  # the place of the first of those
+        self._earlier: dict[int, Any] = {}  # rows that a buffer still holds
 
     def at(self, units: Sequence[int]) -> list[Any]:
         self._kept += islice(self._items, max(0, units[-1] + 1 - self._first - len(self._kept)))
-        end = self._first + len(self._kept)
-        return [self._kept[unit - self._first] for unit in units if unit < end]
+        first, end = self._first, self._first + len(self._kept)
+        return [self._earlier[u] if u < first else self._kept[u - first] for u in units if u < end]
 
-    def forget(self, below: int) -> None:
-        count = min(max(0, below - self._first), len(self._kept))
+    def keep_only(self, demand: Demand) -> None:
+        if demand.start is None:
+            return
+        count = min(max(0, demand.start - self._first), len(self._kept))
+        wanted = [unit for unit in demand.want if unit < self._first + count]
+        self._earlier = dict(zip(wanted, self.at(wanted))) if wanted else {}
         del self._kept[:count]
         self._first += count
 
@@ -39,21 +44,25 @@ class Feeder:
         self._feeds = feeds
         self._passes: dict[Place, _Drawn] = {}
 
-    def __bool__(self) -> bool:
-        return bool(self._feeds)
-
     def answer(self, place: Place, units: Sequence[int]) -> list[Any]:
         if place not in self._passes:
             self._passes[place] = _Drawn(self._feeds[place[0]](place[1]))
         return self._passes[place].at(units)
 
-    def forget(self, lowest: dict[Place, int]) -> None:
+    def keep_only(self, redoable: dict[Place, Demand]) -> None:
         """Drop what no rewind can ask for again."""
         for place in list(self._passes):
-            if place in lowest:
-                self._passes[place].forget(lowest[place])
-            elif any(number == place[0] and pass_id > place[1] for number, pass_id in lowest):
+            if place in redoable:
+                self._passes[place].keep_only(redoable[place])
+            elif any(number == place[0] and pass_id > place[1] for number, pass_id in redoable):
                 del self._passes[place]
+
+    def forget(self, place: Place, answered: Sequence[int]) -> None:
+        """For a run that cannot rewind. A source asks for no more once it has had a short answer."""
+        if self._passes[place].at(answered[-1:]):
+            self._passes[place].keep_only(Demand((), answered[-1] + 1))
+        else:
+            del self._passes[place]
 
     def reset(self) -> None:
         self._passes.clear()

@@ -5,17 +5,18 @@ from __future__ import annotations
 import copy
 import os
 import threading
-from collections.abc import Callable, Iterator
-from dataclasses import replace
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from itertools import chain, islice
 from logging import WARNING
 from typing import Any, NoReturn, TypeVar
 
-from mdpipe._backends.contract import Backend, Rows
+from mdpipe._backends.contract import Backend, Noted, Rows
 from mdpipe._backends.feeding import Feeder
 from mdpipe._metrics import recorders
 from mdpipe._metrics.stats import BadRow, Stats
-from mdpipe._plan.cursor import Cursor, Journal, Place
+from mdpipe._plan.cursor import Cursor, Journal, Place, Saved
 from mdpipe._plan.cutting import Ask
 from mdpipe._plan.errors import Failure, Overdue, PipelineError
 from mdpipe._plan.graph import Plan
@@ -27,28 +28,45 @@ from mdpipe._transport import objects
 _MAX_LOSSES = 20  # rewinds with no row delivered between them
 _MAX_BAD_ROWS = 10_000
 _BAD_ROW_WARNINGS = 5
+_TIMEOUT_SLICE_S = 0.25
 
 _T = TypeVar("_T")
 
 
+@dataclass(slots=True)
+class Position:
+    """How far a run has been delivered. Only `step` ever changes; any other move makes a new position.
+
+    So a copy is whole whenever it is taken: from another thread, or in a signal handler.
+    """
+
+    seed: int
+    epoch: int
+    step: int  # rows delivered in this epoch
+    origin: int  # the epoch in which stateful functions began
+    journal: Journal | None  # None: the run cannot go back to its middle
+
+    def cursor(self) -> Cursor:
+        saved = {} if self.journal is None else self.journal.fold(self.epoch, self.step).saved
+        return Cursor(self.seed, self.epoch, self.step, saved)
+
+
 class Run:
-    def __init__(self, plan: Plan, backend: Backend, feeder: Feeder, seed: int) -> None:
+    def __init__(self, plan: Plan, backend: Backend, feeder: Feeder, seed: int, lookahead: bool) -> None:
+        """With `lookahead`, it prefetches into the next epoch."""
         self.plan = plan
-        self.backend = backend
-        self.seed = seed
-        self.epoch = 0
-        self.step = 0  # rows delivered in this epoch
-        self.origin = 0  # the epoch in which stateful functions began
         self.names: tuple[str, ...] = ()
         self.closed = False
-        self.lookahead = True  # prefetch into the next epoch
+        self.backend = backend
+        self.lookahead = lookahead
         self._feeder = feeder
         self._stateful = any(node.stateful for node in plan.stages)
-        self._journal = Journal(plan.root, {})
+        self._at = Position(seed, 0, 0, 0, self._journal({}))
         self._rows: Iterator[tuple[Any, ...]] = iter(())
         self._left = 0  # of those
-        self._stale = True  # the back end is not at the cursor
+        self._stale = True  # the back end is not at the position
         self._reading = 0  # the epoch that the back end is giving
+        self._patience_s: float | None = None  # what is left of the present call's timeout
         self._losses = 0
         self._error: PipelineError | None = None
         self._bad: dict[tuple[str, int | None, str | None], BadRow] = {}
@@ -56,17 +74,38 @@ class Run:
         self._pid = os.getpid()
         recorders.reporters.add(self)
 
-    def next(self) -> tuple[Any, ...] | None:
-        """The next row, or None at the end of an epoch."""
+    def _journal(self, saved: dict[Place, Saved]) -> Journal | None:
+        return Journal(self.plan.root, saved) if self.plan.settings.ordered and not self._stateful else None
+
+    @property
+    def seed(self) -> int:
+        return self._at.seed
+
+    @property
+    def epoch(self) -> int:
+        return self._at.epoch
+
+    @property
+    def step(self) -> int:
+        return self._at.step
+
+    @step.setter
+    def step(self, step: int) -> None:
+        self._at.step = step
+
+    def next(self, timeout_s: float | None = None) -> tuple[Any, ...] | None:
+        """The next row, or None at the end of an epoch. It raises Overdue, and loses nothing by that."""
         with self._lock:
-            if not self._left and not self.guarded(self._fetch):
-                return None
+            if not self._left:
+                self._patience_s = timeout_s
+                if not self.guarded(self._fetch):
+                    return None
             try:
                 self._left -= 1
                 row = next(self._rows)
             except BaseException as error:
                 self._failed(error)
-            self.step += 1
+            self._at.step += 1
             return row
 
     def guarded(self, call: Callable[[], _T]) -> _T:
@@ -117,8 +156,6 @@ class Run:
                     continue
                 if self._left:
                     return True
-            elif self._journal.is_due() or (self._feeder and self.step % 64 == 0):
-                self._fold()
             item = self._receive()
             if isinstance(item, Rows) and not item.names:
                 holes += item.rows
@@ -157,7 +194,7 @@ class Run:
     def _receive(self, journal: bool = True) -> Rows | End | None:
         """None: work was lost, and the back end must be rewound."""
         self._answer()
-        item = self.backend.receive(lambda notes: self._noted(notes, journal))
+        item = self._wait(lambda notes: self._noted(notes, journal))
         if isinstance(item, Failure):
             raise item.error() from original_error(item)
         if not isinstance(item, Lost):
@@ -172,6 +209,21 @@ class Run:
         self.backend.recover(item)
         return None
 
+    def _wait(self, noted: Noted) -> Rows | End | Failure | Lost:
+        """A timeout runs in short slices, so that the time for which the job was suspended does not count."""
+        while self._patience_s is not None:
+            slice_s = min(self._patience_s, _TIMEOUT_SLICE_S)
+            self.backend.deadline = time.monotonic() + slice_s
+            try:
+                return self.backend.receive(noted)
+            except Overdue:
+                self._patience_s -= slice_s
+                if self._patience_s <= 0:
+                    raise
+            finally:
+                self.backend.deadline = None
+        return self.backend.receive(noted)
+
     def _noted(self, notes: list[tuple[Place, Any]], journal: bool) -> None:
         kept = []
         for place, note in notes:
@@ -181,8 +233,10 @@ class Run:
                 self._note_bad(note)
             else:
                 kept.append((place, note))
-        if journal and self.plan.settings.ordered and not self._stateful:
-            self._journal.add(kept)
+        if journal and (own := self._at.journal) is not None:
+            own.add(kept)
+            if own.is_due() or self._feeder.waiting:
+                self._fold()
         self._answer()
 
     def _answer(self) -> None:
@@ -193,6 +247,8 @@ class Run:
                     self._feeder.waiting.append((place, units))
                 else:
                     self.backend.supply(place, self._feeder.answer(place, units))
+                    if self.step and not self.plan.settings.ordered:
+                        self._feeder.forget(place, units)
 
     def _note_bad(self, bad: Failure) -> None:
         key = bad.op, bad.row, bad.path
@@ -203,12 +259,12 @@ class Run:
                 more = "; stats().bad_rows lists any others" if len(self._bad) == _BAD_ROW_WARNINGS else ""
                 log(WARNING, f"{bad.op} failed{bad.where()}, which is {done}: {bad.cause}{more}")
 
-    def _fold(self) -> dict[Place, Any]:
-        if not self.plan.settings.ordered or self._stateful:
-            return {}
-        saved = self._journal.fold(self.epoch, self.step)
-        self._feeder.forget(self._journal.lowest)
-        return saved
+    def _fold(self) -> None:
+        at = self._at
+        if at.journal is not None:
+            journal = at.journal.fold(at.epoch, at.step)
+            self._at = replace(at, journal=journal)
+            self._feeder.keep_only(journal.redoable)
 
     def _start(self, cursor: Cursor) -> None:
         self._reading = cursor.epoch
@@ -217,14 +273,19 @@ class Run:
 
     def _rewind(self) -> bool:
         """False if more work was lost on the way."""
-        saved = self._fold()
-        self._journal = Journal(self.plan.root, saved)
+        if self.step and not self.plan.settings.ordered:
+            raise RuntimeError(
+                "this iterator was interrupted, and with ordered=False there is no position to go on from; "
+                "set_epoch starts an epoch afresh"
+            )
+        cursor = self._at.cursor()
+        self._at = replace(self._at, journal=self._journal(cursor.saved))
         if not self._stateful:
-            self._start(Cursor(self.seed, self.epoch, self.step, saved))
+            self._start(cursor)
             self._stale = False
             return True
         # A stateful function can be brought back only by giving it all of its rows again.
-        self._start(Cursor(self.seed, self.origin, 0, {}))
+        self._start(Cursor(self.seed, self._at.origin, 0, {}))
         self._stale, passed = False, 0
         while self._reading < self.epoch or passed < self.step:
             item = self._receive()
@@ -245,24 +306,34 @@ class Run:
 
     def _end_epoch(self) -> None:
         self.backend.end_epoch(self.epoch)
-        self.epoch, self.step = self.epoch + 1, 0
+        self._at = replace(self._at, epoch=self.epoch + 1, step=0)
         self._reading = self.epoch
         self._stale = not self.lookahead
         self._feeder.reset()
         self._losses = 0
 
-    def cursor(self) -> Cursor:
+    def position(self) -> Position:
+        """That of the last row delivered. It takes no lock, and costs nothing until it is made a cursor."""
         if not self.plan.settings.ordered:
             raise RuntimeError("an iterator with ordered=False has no position to save")
-        with self._lock:
-            return Cursor(self.seed, self.epoch, self.step, self._fold())
+        at = self._at
+        return Position(at.seed, at.epoch, at.step, at.origin, at.journal)
 
     def move_to(self, cursor: Cursor, origin: int) -> None:
         with self._lock:
             self._left, self._rows, self._stale = 0, iter(()), True
-            self._journal = Journal(self.plan.root, cursor.saved)
-            self.seed, self.epoch, self.step, self.origin = cursor.seed, cursor.epoch, cursor.step, origin
+            self._at = Position(cursor.seed, cursor.epoch, cursor.step, origin, self._journal(cursor.saved))
             self._feeder.reset()
+
+    def reship(self, ops: Sequence[Any]) -> None:
+        """Replace the ops and all workers. `move_to` must follow."""
+        self.guarded(lambda: self.backend.reship(ops))
+
+    def resize(self, name: str, workers: int | None, depth: int | None) -> None:
+        self.guarded(lambda: self.backend.resize(name, workers, depth))
+
+    def explain(self) -> str:
+        return self.guarded(self.backend.explain)
 
     def stats(self) -> Stats:
         return replace(self.guarded(self.backend.stats), bad_rows=tuple(self._bad.values()))

@@ -22,6 +22,8 @@ from mdpipe._plan.work import PassId
 Place = tuple[int, PassId]  # a node's number and a pass
 Saved = dict[str, Any]
 
+_FOLD_EVERY = 32  # notes
+
 
 @dataclass(frozen=True)
 class Demand:
@@ -63,6 +65,7 @@ class Folded(NamedTuple):
     saved: Saved
     notes: list[Any]  # those about rows that are still to come
     inputs: list[tuple[int, PassId, Demand]]
+    units: Demand | None = None  # its own units to do, where they are not its rows
 
 
 def fold(node: Node, pass_id: PassId, demand: Demand, saved: Saved, notes: list[Any]) -> Folded:
@@ -151,13 +154,13 @@ def _fan(node: Node, pass_id: PassId, demand: Demand, saved: Saved, notes: list[
         want = want[: bisect_left(want, length)]
         start = None if start is None or start >= length else start
     below = Demand(want, start, None if stop is None else stop * size)
-    return Folded(kept, left, [(port, pass_id, below) for port in range(len(node.inputs))])
+    return Folded(kept, left, [(port, pass_id, below) for port in range(len(node.inputs))], below)
 
 
 def _locate(demand: Demand, saved: Saved, notes: list[FanNote], kept: Saved) -> list[FanNote]:
     """Write the unit and sub-index of each demanded row into `kept`; return the notes still needed."""
     known = {entry[0]: entry for entry in saved.get("want", ())}
-    at = saved.get("at", [0, 0, 0])
+    at = saved.get("at") or [0, 0, 0]
     ends = [note.out + note.rows for note in notes]
     sums: dict[int, list[int]] = {}
 
@@ -173,13 +176,21 @@ def _locate(demand: Demand, saved: Saved, notes: list[FanNote], kept: Saved) -> 
         unit = bisect_right(sums[index], x - note.out) - 1
         return [x, note.unit + unit, x - note.out - sums[index][unit] + (0 if unit else note.sub)]
 
+    if demand.start is not None:
+        # Behind a long run of units that gave no row, the few rows before it are listed one by one. The
+        # place can then move past the run, and this op and those before it can forget their notes.
+        start = max(demand.start, at[0])
+        if ends and max(_FOLD_EVERY // 2, ends[-1] - start) < len(ends) - bisect_right(ends, start):
+            start = ends[-1]
+        demand = Demand([*demand.want, *range(demand.start, start)], start)
     kept["want"] = [known.get(x) or find(x) for x in demand.want]
     kept["at"] = None if demand.start is None else find(demand.start)
     passed = len(notes) if demand.start is None else bisect_right(ends, demand.start)
     memos = [*saved.get("memos", ()), *(note.memo for note in notes[:passed] if note.memo)]
-    lowest = kept["want"][0] if kept["want"] else kept["at"]
-    if memos and lowest:
-        kept["memos"] = memos[max(0, bisect_right([memo[0] for memo in memos], lowest[2]) - 1) :]
+    if memos:  # only those from which a wanted row, or the place itself, is nearest
+        rows = [memo[0] for memo in memos]
+        needed = {bisect_right(rows, entry[2]) - 1 for entry in (*kept["want"], kept["at"]) if entry}
+        kept["memos"] = [memos[index] for index in sorted(needed - {-1})]
     return notes[passed:]
 
 
@@ -238,44 +249,48 @@ _FOLDS: dict[Kind, Callable[[Node, PassId, Demand, Saved, list[Any]], Folded]] =
 
 
 class Journal:
-    """The trainer's record of a run: what was saved at the last fold, and the notes since."""
+    """The records saved at the last fold, and the notes since.
+
+    Notes are only ever added, and `fold` makes a new journal. So one that another thread or a signal handler
+    is reading stays valid, with no lock.
+    """
 
     def __init__(self, root: Node, saved: dict[Place, Saved]) -> None:
+        self.saved = saved
+        self.redoable: dict[Place, Demand] = {}  # at the last fold: what a rewind would ask of each sampler
         self._root = root
-        self._entries: dict[Place, tuple[Saved, list[Any]]] = {at: (s, []) for at, s in saved.items()}
-        self._unfolded = 0
-        self._fold_after = 32
-        self.lowest: dict[Place, int] = {}  # at the last fold: the first unit that a source may redo
+        self._notes: list[tuple[Place, Any]] = []
+        self._fold_at = _FOLD_EVERY
 
     def add(self, notes: list[tuple[Place, Any]]) -> None:
-        for place, note in notes:
-            self._entries.setdefault(place, ({}, []))[1].append(note)
-        self._unfolded += len(notes)
+        self._notes += notes
 
     def is_due(self) -> bool:
-        return self._unfolded >= self._fold_after
+        return len(self._notes) >= self._fold_at
 
-    def fold(self, epoch: int, step: int) -> dict[Place, Saved]:
-        """Forget what the first `step` rows of the epoch no longer need, and return what they do."""
-        reached: dict[Place, tuple[Saved, list[Any]]] = {}
-        lowest = {}
+    def fold(self, epoch: int, step: int) -> Journal:
+        """A journal without what the first `step` rows of the epoch no longer need."""
+        notes: dict[Place, list[Any]] = defaultdict(list)
+        for place, note in self._notes[:]:
+            notes[place].append(note)
+        result = Journal(self._root, {})
+        newest: dict[int, PassId] = {}
         size = 0
         unvisited: list[tuple[Node, PassId, Demand]] = [(self._root, (epoch,), Demand((), step))]
         while unvisited:
             node, pass_id, demand = unvisited.pop()
             place = (node.number, pass_id)
-            folded = fold(node, pass_id, demand, *self._entries.get(place, ({}, [])))
-            reached[place] = folded.saved, folded.notes
+            folded = fold(node, pass_id, demand, self.saved.get(place, {}), notes.pop(place, []))
+            if folded.saved:
+                result.saved[place] = folded.saved
+            result._notes += [(place, note) for note in folded.notes]
             unvisited += [(node.inputs[port], below, asked) for port, below, asked in folded.inputs]
+            newest[node.number] = max(pass_id, newest.get(node.number, pass_id))
             size += len(demand.want)
             if node.fed:
-                lowest[place] = demand.want[0] if demand.want else demand.start or 0
-        newest: dict[int, PassId] = {}
-        for number, pass_id in reached:
-            newest[number] = max(pass_id, newest.get(number, pass_id))
-        ahead = {at: entry for at, entry in self._entries.items() if at[1] > newest.get(at[0], (epoch - 1,))}
-        # One assignment, so that Ctrl-C leaves the old record or the new.
-        self._entries = {at: entry for at, entry in ahead.items() if at[1][0] >= epoch} | reached
-        self.lowest = lowest
-        self._unfolded, self._fold_after = 0, 32 + size // 512
-        return {place: saved for place, (saved, _) in reached.items() if saved}
+                result.redoable[place] = folded.units or demand
+        for (number, pass_id), later in notes.items():
+            if pass_id[0] >= epoch and pass_id > newest.get(number, ()):
+                result._notes += [((number, pass_id), note) for note in later]
+        result._fold_at = len(result._notes) + _FOLD_EVERY + size // 512
+        return result

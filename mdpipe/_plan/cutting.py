@@ -35,7 +35,7 @@ class _Fan(Pooled):
         else:
             for _, unit, sub in saved["want"]:
                 self.subs[unit].add(sub)
-            self.first, self.first_sub = saved["at"][1:] if saved["at"] else (None, 0)
+            self.out, self.first, self.first_sub = saved["at"] or (0, None, 0)
             self.again = sorted(self.subs.keys() - {self.first})
         self.given = 0
 

@@ -15,6 +15,7 @@ from mdpipe._plan.streams import END, Chunk, End, Inbox, Item, Slice, Stream
 from mdpipe._plan.work import Outcome, PassId, Work, span_of
 
 MAX_WINDOW_RESULTS = 2048
+_MAX_BAD_ROW_TEXT = 1000  # the trainer keeps thousands of these
 MIN_ROWS_FOR_SHARE = 100  # the share of bad rows is judged on at least this many
 
 
@@ -129,7 +130,8 @@ class Pooled(Stream):
         self._tail: Task | None = None
         self._output: deque[Slice] = deque()
         self.seen = 0
-        self._bad: list[Failure] = []
+        self._bad = 0
+        self._last_bad: Failure | None = None
         stage.changed = True
         stage.streams.append(self)
         stage.streams.sort(key=lambda stream: stream.pass_id)
@@ -241,21 +243,22 @@ class Pooled(Stream):
             self.ready += 1
             self.stage.ready += 1
         for bad in outcome.bad:
-            self.note(bad)
-            self._bad.append(bad)
-            if len(self._bad) > self.stage.settings.max_bad_share * max(self.seen, MIN_ROWS_FOR_SHARE):
+            self.note(Failure(bad.op, bad.cause[:_MAX_BAD_ROW_TEXT], bad.row, bad.path, bad.epoch))
+            self._bad, self._last_bad = self._bad + 1, bad
+            if self._bad > self.stage.settings.max_bad_share * max(self.seen, MIN_ROWS_FOR_SHARE):
                 self.stop(self._too_many_bad())
                 return
         if outcome.failure is not None:
             self.stop(outcome.failure)
 
     def _too_many_bad(self) -> Failure:
-        share = self.stage.settings.max_bad_share
+        share, last = self.stage.settings.max_bad_share, self._last_bad
+        assert last is not None
         cause = (
-            f"{len(self._bad)} of {self.seen} rows were bad, more than the share of {share:g} that "
-            f"config.set_max_bad_row_share allows. The last: {self._bad[-1].cause}"
+            f"{self._bad} of {self.seen} rows were bad, more than the share of {share:g} that "
+            f"config.set_max_bad_row_share allows. The last: {last.cause}"
         )
-        return replace(self._bad[-1], cause=cause)
+        return replace(last, cause=cause)
 
     def stop(self, end: End | Failure) -> None:
         """End the stream after what has been published, and give up the rest."""
@@ -284,7 +287,7 @@ class Pooled(Stream):
             return self._output.popleft()
         if self.head is not None:
             return None
-        if self.end is END and 0 < self.seen == len(self._bad) and self.stage.settings.max_bad_share < 1:
+        if self.end is END and 0 < self.seen == self._bad and self.stage.settings.max_bad_share < 1:
             return self._too_many_bad()
         return self.end
 

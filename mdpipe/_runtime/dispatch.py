@@ -50,10 +50,11 @@ class Dispatcher:
             pool.stage.max_bytes = min(pool.stage.max_bytes, ceiling_bytes)
         self.ledger.trim(ring_bytes)
 
-    def dispatch(self, now: float) -> None:
+    def dispatch(self, now: float, paused: bool = False) -> None:
+        """While it is `paused`, tasks that have begun go on, and no other begins."""
         for worker in self.waiting[:]:
             self._grant(worker)
-        for pool in self._downstream_first:
+        for pool in () if paused else self._downstream_first:
             idle = pool.idle
             at = len(idle) - 1
             while at >= 0:

@@ -16,18 +16,23 @@ class Loop:
     def __init__(self) -> None:
         self._selector = selectors.DefaultSelector()
         self._handlers: dict[Channel, Handler] = {}
+        self._on_drained: dict[Channel, Callable[[], None]] = {}
+        self.backed_up: set[Channel] = set()  # their other end is not reading
 
-    def add(self, channel: Channel, handler: Handler) -> None:
-        self._handlers[channel] = handler
+    def add(self, channel: Channel, handler: Handler, on_drained: Callable[[], None] = lambda: None) -> None:
+        self._handlers[channel], self._on_drained[channel] = handler, on_drained
         self._selector.register(channel.socket, selectors.EVENT_READ, channel)
 
     def remove(self, channel: Channel) -> None:
         if self._handlers.pop(channel, None) is not None:
+            del self._on_drained[channel]
+            self.backed_up.discard(channel)
             self._selector.unregister(channel.socket)
             channel.close()
 
     def post(self, channel: Channel | None, message: Any, fds: Sequence[int] = ()) -> None:
         if channel is not None and channel in self._handlers and not channel.post(message, fds):
+            self.backed_up.add(channel)
             self._selector.modify(channel.socket, selectors.EVENT_READ | selectors.EVENT_WRITE, channel)
 
     def wait(self, timeout_s: float | None) -> list[tuple[selectors.SelectorKey, int]]:
@@ -38,6 +43,8 @@ class Loop:
             channel = key.data
             if mask & selectors.EVENT_WRITE and channel in self._handlers and channel.flush():
                 self._selector.modify(channel.socket, selectors.EVENT_READ, channel)
+                self.backed_up.discard(channel)
+                self._on_drained[channel]()
             if mask & selectors.EVENT_READ:
                 self.read(channel)
 

@@ -46,7 +46,7 @@ class Pipeline:
         self._plan = plan
         self._files = segment_fd, stack_fd
         self._trainer = Channel(socket.socket(fileno=trainer_fd), messages.ALL, carries_fds=True)
-        loop.add(self._trainer, self._on_trainer)
+        loop.add(self._trainer, self._on_trainer, self._wake)
         self._work = Dispatcher(loop, plan, segment_fd)
         self._flow, self._ledger = self._work.flow, self._work.ledger
         self._pools = {pool.node.name: pool for pool in self._work.pools}
@@ -250,7 +250,8 @@ class Pipeline:
                     self._deliver(item)
                 else:
                     self._tell(item)
-            self._work.dispatch(self.now)
+            # Rings bound the rows that wait for the trainer. This bounds the notes and log lines.
+            self._work.dispatch(self.now, paused=self._trainer in self._loop.backed_up)
             if not flow.changed():
                 break
         if flow.notes and (len(flow.notes) > 256 or any(type(note) is Ask for _, note in flow.notes)):
@@ -293,6 +294,7 @@ class Pipeline:
         if now >= self._watched + _WATCH_EVERY_S:
             self._watched = now
             self._watchdog.check(self._crew.seated.values(), now, self._crew.dismiss)
+            self._watchdog.check_output(self._work.pools, not self._sent, now)
             self._watchdog.check_template(self._crew.template_pid, self._crew.awaits_template(), now)
         if now >= self._sampled + self.tuning.interval_s:
             self._wake()

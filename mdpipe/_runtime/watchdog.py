@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import os
 import signal
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import dataclass
 
 from mdpipe._plan.errors import Failure
 from mdpipe._plan.graph import Kind, Settings
 from mdpipe._plan.stages import Task
-from mdpipe._runtime.pool import Worker, send_signal
+from mdpipe._runtime.pool import Pool, Worker, send_signal
 from mdpipe._runtime.processes import STACK_SIGNAL
 from mdpipe._transport import segment
 
@@ -17,9 +18,20 @@ MAX_STRIKES = 3  # deaths on one row before it counts as bad
 _MAX_TASK_DEATHS = 12  # where no row is to blame
 _ABANDONED_GRACE_S = 2.0
 _STACK_WAIT_S = 0.1
+_MAX_GAP_S = 0.3  # between two checks: a longer one means that the whole job was suspended
 _MAX_STACK_BYTES = 16 << 10
 _CRASH = "Fatal Python error"  # how faulthandler begins
 _CRASH_SIGNALS = ("SIGSEGV", "SIGBUS", "SIGABRT", "SIGFPE", "SIGILL")
+
+
+@dataclass
+class _Output:
+    """A pool's totals, and when it last gave a row."""
+
+    rows: int
+    chunks: int
+    since: float
+    warnings: int = 0
 
 
 class Watchdog:
@@ -34,6 +46,8 @@ class Watchdog:
         self._stack = ""  # as last read
         self._template_since: float | None = None
         self._template_warnings = 0
+        self._checked = 0.0
+        self._output: dict[Pool, _Output] = {}
 
     def _row_of(self, worker: Worker) -> tuple[int, int]:
         """The key and index of a worker's row. Key 0: built-in code was on a chunk that starts there."""
@@ -77,7 +91,8 @@ class Watchdog:
                 pool.stage.poison = (pool.stage.poison or {}) | verdict
         return strikes[key] < (MAX_STRIKES if worker.timed_out else _MAX_TASK_DEATHS)
 
-    def check(self, workers: Iterable[Worker], now: float, dismiss: Callable[[Worker], None]) -> None:
+    def check(self, workers: Collection[Worker], now: float, dismiss: Callable[[Worker], None]) -> None:
+        self._discount_gap(workers, now)
         self._report(now)
         timeout_s, warning_s = self._settings.row_timeout_s, self._settings.stall_warning_s
         shortest = min(warning_s, timeout_s or warning_s, _ABANDONED_GRACE_S)
@@ -112,6 +127,31 @@ class Watchdog:
                 )
                 text = f"{worker.pool.node.name} has been {doing} for {stalled_s:.0f} s, in {worker.label}"
                 self._ask(text, worker.pid, now)
+
+    def _discount_gap(self, workers: Iterable[Worker], now: float) -> None:
+        """Time in which the supervisor did not run is no evidence against a worker."""
+        gap_s, self._checked = now - self._checked - _MAX_GAP_S, now
+        if gap_s <= 0:
+            return
+        for each in (*workers, *self._output.values()):
+            each.since = min(now, each.since + gap_s)
+        if self._template_since is not None:
+            self._template_since = min(now, self._template_since + gap_s)
+
+    def check_output(self, pools: Iterable[Pool], starved: bool, now: float) -> None:
+        """Warn of an op that keeps finishing tasks and gives no row, while the trainer has none."""
+        for pool in pools:
+            counters, last = pool.counters, self._output.get(pool)
+            if last is None or not starved or counters.rows != last.rows:
+                self._output[pool] = _Output(counters.rows, counters.chunks, now)
+            elif now - last.since > self._settings.stall_warning_s * (last.warnings + 1):
+                last.warnings += 1
+                if counters.chunks > last.chunks + pool.size:
+                    self._warn(
+                        f"{pool.node.name} has given no row for {now - last.since:.0f} s, though it keeps "
+                        "working: it drops or holds all that it gets"
+                    )
+                last.chunks = counters.chunks
 
     def check_template(self, pid: int, awaited: bool, now: float) -> None:
         """Importing a user's module, or unpickling a user's object, can block too."""

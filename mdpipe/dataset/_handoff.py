@@ -8,14 +8,16 @@ from typing import Any
 
 import numpy as np
 
+from mdpipe import config
+from mdpipe._backends.run import Position
 from mdpipe._metrics.stats import Stats
 from mdpipe._plan.checks import check_bool, check_int
-from mdpipe._plan.cursor import Cursor
 from mdpipe._plan.graph import MAX_DEPTH
 from mdpipe.dataset._dataset import Dataset
+from mdpipe.dataset._iterator import Iterator
 
 _VERSION = 1
-_MARK_EVERY = 32  # steps; a position costs milliseconds behind a large shuffle buffer
+_MAX_STEPS_AFTER = 32
 
 Send = Callable[[Any], Callable[[], Any]]
 """Starts an item on its way, and returns what gives it once it is needed."""
@@ -33,6 +35,16 @@ def each_array(value: Any, convert: Callable[[Any], Any], *also: type) -> Any:
     return convert(value) if isinstance(value, also) else value
 
 
+class _Ahead(Iterator[Any]):
+    """An iterator that is read ahead of its user, so its state is that of an earlier position."""
+
+    def position(self) -> Position:
+        return self._run.position()
+
+    def state_at(self, position: Position) -> dict[str, Any]:
+        return self._state.write(position)
+
+
 class Batches:
     """A running pipeline whose items come in a framework's types. It is a context manager.
 
@@ -45,52 +57,52 @@ class Batches:
         self._dataset = dataset
         self._send = send
         self._prefetch = check_int("prefetch", prefetch, 0, MAX_DEPTH)
-        make = (
-            dataset.create_dict_iterator if check_bool("as_dict", as_dict) else dataset.create_tuple_iterator
+        check_bool("as_dict", as_dict)
+        self._iterator = _Ahead(
+            dataset._node,
+            config._snapshot(),
+            None,
+            lambda names, row: dict(zip(names, row)) if as_dict else list(row),
         )
-        self._iterator = make(output_numpy=True)
-        self._run = self._iterator._run
-        self._loop: object = None  # stands for the `for` that is under way, or was broken off
-        self._go_to(self._run.cursor(), 0)
+        self._stand()
 
-    def _go_to(self, mark: Cursor, steps: int) -> None:
-        """The position is a cursor and a count of steps after it, since the run itself is further on."""
-        self._mark, self._steps, self._loop = mark, steps, None
+    def _stand(self, steps_after: int = 0) -> None:
+        """Stand between loops, where the iterator is."""
+        self._delivered = self._iterator.position(), steps_after
+        self._loop: object = None  # stands for the `for` that is under way, or was broken off
 
     def __len__(self) -> int:
         return len(self._dataset)
 
     def __iter__(self) -> Generator[Any, None, None]:
         if self._loop is not None:
-            self.set_epoch(self._mark.epoch + 1)
+            self.set_epoch(self._delivered[0].epoch + 1)
         self._loop = loop = object()
-        for _ in range(self._steps):
+        for _ in range(self._delivered[1]):
             next(self._iterator)
-        ahead: deque[tuple[Callable[[], Any], Cursor | None] | BaseException] = deque()
+        ahead: deque[tuple[Callable[[], Any], Position] | BaseException] = deque()
         while True:
             while len(ahead) <= self._prefetch and not (ahead and isinstance(ahead[-1], BaseException)):
                 ahead.append(self._fetch())
             first = ahead.popleft()
             if isinstance(first, StopIteration):
-                self._go_to(self._run.cursor(), 0)
+                self._stand()
                 return
             if isinstance(first, BaseException):
                 raise first
             item = first[0]()
-            self._mark, self._steps = (first[1], 0) if first[1] else (self._mark, self._steps + 1)
+            self._delivered = first[1], 0
             del first
             yield item
             if self._loop is not loop:
                 raise RuntimeError("another loop or position has taken over from this loop")
 
-    def _fetch(self) -> tuple[Callable[[], Any], Cursor | None] | BaseException:
+    def _fetch(self) -> tuple[Callable[[], Any], Position] | BaseException:
         """An error waits its turn behind the good items."""
         try:
-            arrive = self._send(next(self._iterator))
+            return self._send(next(self._iterator)), self._iterator.position()
         except Exception as error:
             return error
-        due = self._run.step % _MARK_EVERY == 0
-        return arrive, self._run.cursor() if due else None
 
     def __enter__(self) -> Batches:
         return self
@@ -113,12 +125,16 @@ class Batches:
     def set_epoch(self, epoch: int) -> None:
         """Make the next `for` this epoch, counted from 0."""
         self._iterator.set_epoch(epoch)
-        self._go_to(self._run.cursor(), 0)
+        self._stand()
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last item delivered, not the last prefetched, as JSON-serialisable data."""
-        state = self._iterator._state.write(self._mark, self._run.origin)
-        return {"version": _VERSION, "iterator": state, "steps_after": self._steps}
+        position, steps_after = self._delivered
+        return {
+            "version": _VERSION,
+            "iterator": self._iterator.state_at(position),
+            "steps_after": steps_after,
+        }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next `for` go on from a saved position."""
@@ -128,6 +144,7 @@ class Batches:
             raise ValueError(
                 f"the state's version is {state['version']!r:.40}, and this mdpipe reads {_VERSION}"
             )
-        steps = check_int("the state's steps_after", state["steps_after"], 0, _MARK_EVERY)
+        # Earlier releases saved a position now and then, and the count of items delivered since.
+        steps = check_int("the state's steps_after", state["steps_after"], 0, _MAX_STEPS_AFTER)
         self._iterator.load_state_dict(state["iterator"])
-        self._go_to(self._run.cursor(), steps)
+        self._stand(steps)

@@ -95,7 +95,7 @@ class Iterator(Generic[_T]):
 
     def explain(self) -> str:
         """A table of what each op costs, and a verdict on what limits the pipeline."""
-        return self._run.guarded(self._run.backend.explain)
+        return self._run.explain()
 
     def resize(
         self, op: str, num_parallel_workers: int | None = None, prefetch_size: int | None = None
@@ -118,7 +118,7 @@ class Iterator(Generic[_T]):
         if depth is not None:
             depth = check_int("prefetch_size", depth, 1, MAX_DEPTH)
         self._check_open()
-        self._run.guarded(lambda: self._run.backend.resize(op, workers, depth))
+        self._run.resize(op, workers, depth)
 
     def set_epoch(self, epoch: int) -> None:
         """Go to the start of an epoch, counted from 0. Shuffles and random draws depend on its number."""
@@ -131,14 +131,15 @@ class Iterator(Generic[_T]):
     def state_dict(self) -> dict[str, Any]:
         """The position after the last item delivered, as JSON-serialisable data.
 
-        It holds no rows, and can be taken after an error or `close` too.
+        It holds no rows, and can be taken at any time: after an error or `close`, in a signal handler, or
+        from another thread while `next` waits.
         """
-        return self._state.write(self._run.cursor(), self._run.origin)
+        return self._state.write(self._run.position())
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from a saved position, under the seed that it was saved with, at any worker count."""
         self._check_open()
-        self._run.cursor()  # refuses an iterator that keeps no order
+        self._run.position()  # refuses an iterator that keeps no order
         self._run.move_to(*self._state.read(state))
 
     def _check_open(self) -> None:

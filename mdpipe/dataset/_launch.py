@@ -20,7 +20,9 @@ from mdpipe._runtime.messages import Sizes
 from mdpipe.dataset import _cluster, _display, _tree
 
 
-def start(root: Node, settings: Settings, epochs: int | None, quiet: bool = False) -> Run:
+def start(
+    root: Node, settings: Settings, epochs: int | None, quiet: bool = False, lookahead: bool = True
+) -> Run:
     """A `quiet` run answers a question about the dataset: it is not tuned, and logs nothing of its own."""
     plan, ops = make_plan(root, replace(settings, autotune=False) if quiet else settings, epochs)
     seed = settings.seed
@@ -37,7 +39,7 @@ def start(root: Node, settings: Settings, epochs: int | None, quiet: bool = Fals
         plan = replace(plan, captions=_display.stage_captions(root, plan), quiet=quiet)
         backend = LocalBackend(plan, ops, *_tuning(root, plan))
     feeds = {number: node.feed for number, node in enumerate(root.walk()) if node.fed}
-    return Run(plan, backend, Feeder(feeds), seed)
+    return Run(plan, backend, Feeder(feeds), seed, lookahead)
 
 
 def _tuning(root: Node, plan: Plan) -> tuple[Sizes, Callable[..., None] | None]:

@@ -9,6 +9,7 @@ from functools import cached_property
 from itertools import zip_longest
 from typing import Any
 
+from mdpipe._backends.run import Position
 from mdpipe._plan.cursor import Cursor
 from mdpipe._plan.graph import Node, Plan
 from mdpipe.dataset import _elastic, _tree
@@ -40,13 +41,14 @@ class StateFormat:
             "skips_bad_rows": self._plan.settings.error_mode == "skip",
         }
 
-    def write(self, cursor: Cursor, origin: int) -> dict[str, Any]:
+    def write(self, position: Position) -> dict[str, Any]:
+        cursor = position.cursor()
         state = {
             "version": VERSION,
             "seed": cursor.seed,
             "epoch": cursor.epoch,
             "step": cursor.step,
-            "first_epoch": origin,
+            "first_epoch": position.origin,
             "pipeline": self._identity,
             "buffers": [
                 [number, pass_id, saved] for (number, pass_id), saved in sorted(cursor.saved.items())
