@@ -1,18 +1,32 @@
 #!/usr/bin/env python3
-"""Measure mdpipe beside other loaders. See docs/benchmarks.md, or run with --help."""
+"""mdpipe's benchmarks. Each command has its own --help.
+
+bench.py [peers]   beside other loaders (docs/benchmarks.md, and the README's table)
+bench.py loader    the part of that which has mdpipe.torch.DataLoader
+bench.py hop       what the runtime itself costs (docs/costs.md)
+bench.py tuner     AutoTune beside the defaults and a sweep (docs/autotune.md)
+bench.py stream    memory and time of a long text stream (docs/jobs.md)
+bench.py ray       the Ray back end beside Ray Data (docs/ray.md)
+"""
+
+from __future__ import annotations
 
 import os
 import sys
 
 from benchmark import environments, options
 
+COMMANDS = {"loader": "loader", "hop": "hop", "tuner": "tuner", "stream": "stream", "ray": "on_ray"}
 
-def main() -> None:
-    chosen = options.parse(sys.argv[1:])
-    python = environments.ensure(chosen.envs, "mdpipe")
-    command = [python, "-m", "benchmark.runner", *sys.argv[1:]]
-    os.execve(python, command, environments.variables())
+
+def main(arguments: list[str]) -> None:
+    command = arguments.pop(0) if arguments and arguments[0] in ("peers", *COMMANDS) else "peers"
+    if command == "peers":
+        python, module = environments.ensure(options.parse(arguments).envs, "mdpipe"), "runner"
+    else:
+        python, module = sys.executable, COMMANDS[command]
+    os.execve(python, [python, "-m", f"benchmark.{module}", *arguments], environments.variables())
 
 
 if __name__ == "__main__":
-    main()
+    main(sys.argv[1:])

@@ -1,1 +1,1 @@
-"""The side-by-side benchmark that scripts/bench.py runs."""
+"""The benchmarks that scripts/bench.py runs."""

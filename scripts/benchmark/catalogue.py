@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 BATCH_SIZE = 32
-REMOTE_WORKERS = 64
 FASTEST = "fastest peer"
 PEERS = ("mindspore", "torch", "spdl", "grain", "tfdata")
+COPIES = ("control", "baseline")  # of mdpipe, which give a rate and little else
+BUILT_IN = ", built-in ops"
+LARGE_POOL = 32  # workers, from which batches arrive in bursts and processes take seconds to start
 
 
 @dataclass(frozen=True)
@@ -16,15 +18,26 @@ class Job:
 
     pipeline: str
     folder: str
-    setting: str  # "3 processes", "2 threads", "auto" (its own tuner) or "default"
+    setting: str  # "3 processes", "2 threads", "auto" (its own tuner) or "default"; BUILT_IN may follow
 
     @property
     def workers(self) -> int:
-        return int(self.setting.split()[0])
+        """Zero where the loader chooses."""
+        count = self.setting.split()[0]
+        return int(count) if count.isdigit() else 0
 
     @property
     def processes(self) -> bool:
-        return self.setting.endswith("processes")
+        return "processes" in self.setting
+
+    @property
+    def tunes_itself(self) -> bool:
+        return self.setting.startswith("auto")
+
+    @property
+    def built_in(self) -> bool:
+        """Whether the loader's own image ops stand in for the shared per-row code."""
+        return self.setting.endswith(BUILT_IN)
 
 
 @dataclass(frozen=True)
@@ -32,73 +45,106 @@ class Loader:
     title: str
     module: str
     environment: str
+    setting: str = ""  # where it is fixed, and so is not swept
 
 
 LOADERS = {
-    "mdpipe": Loader("mdpipe", "with_mdpipe", "mdpipe"),
+    "mdpipe": Loader("mdpipe", "with_mdpipe", "mdpipe", "auto"),
+    "drop-in": Loader("mdpipe.torch.DataLoader", "drop_in", "torch", "auto"),
     "mindspore": Loader("MindSpore", "with_mindspore", "mindspore"),
     "torch": Loader("DataLoader", "with_torch", "torch"),
     "spdl": Loader("SPDL", "with_spdl", "spdl"),
     "grain": Loader("Grain", "with_grain", "grain"),
     "tfdata": Loader("tf.data", "with_tfdata", "tfdata"),
-    "loop": Loader("plain loop", "plain_loop", "mdpipe"),
+    "transforms": Loader("SPDL calling mdpipe's transforms", "with_spdl_and_our_transforms", "spdl"),
+    "grain-untuned": Loader("Grain, untuned", "with_grain", "grain", "default"),
+    "tfdata-untuned": Loader("tf.data, untuned", "with_tfdata", "tfdata", "auto"),
+    "loop": Loader("plain loop", "plain_loop", "mdpipe", "default"),
     "bare": Loader("bare processes", "bare_processes", "mdpipe"),
-    "control": Loader("mdpipe again (control)", "with_mdpipe", "mdpipe"),
+    "control": Loader("mdpipe again (control)", "with_mdpipe", "mdpipe", "auto"),
+    "baseline": Loader("mdpipe from --baseline", "with_mdpipe", "mdpipe", "auto"),
 }
 
 
 @dataclass(frozen=True)
 class Workload:
+    title: str
     pipeline: str
     rivals: tuple[str, ...]
     targets: dict[str, float] = field(default_factory=dict)  # mdpipe's rate over a rival's, at least
+    built_ins: bool = False  # mdpipe runs its own ops, and not the Python that the peers run
     also_read: bool = False  # measured a second time, with a consumer that reads every byte
     warm_s: float = 1.5  # given to a loader that tunes itself, before the first round
-    ready_samples: int = 10  # at least; a 99th percentile needs 100
+    ready_samples: int = 5  # at least; a 99th percentile needs 100
+    drop_in: bool = False  # every contestant is a DataLoader over one torch data set
 
     @property
     def loaders(self) -> tuple[str, ...]:
-        return ("mdpipe", *self.rivals, "control")
+        return ("mdpipe", *self.rivals, *COPIES)
+
+    def loader(self, name: str) -> Loader:
+        return (
+            replace(LOADERS[name], module="drop_in", environment="torch") if self.drop_in else LOADERS[name]
+        )
 
 
 WORKLOADS = {
     "cifar224": Workload(
+        "CIFAR-10 at 224×224",
         "cifar224",
-        (*PEERS, "loop"),
-        {FASTEST: 2.5, "mindspore": 4, "loop": 1.8},
+        (*PEERS, "transforms", "loop"),
+        {FASTEST: 2.5, "transforms": 0, "mindspore": 4, "loop": 1.8},
+        built_ins=True,
         also_read=True,
         ready_samples=100,
     ),
-    "cifar32": Workload("cifar32", (*PEERS, "loop"), {FASTEST: 6}),
-    "jpeg": Workload("jpeg", (*PEERS, "loop"), {FASTEST: 1.25}),
-    "python": Workload("python", (*PEERS, "loop", "bare"), {FASTEST: 1, "bare": 0.9}),
-    "tiny": Workload("tiny", (*PEERS, "loop"), {FASTEST: 2}),
-    "text": Workload("text", ("torch", "loop"), {FASTEST: 1.5}),
-    "remote": Workload("remote", PEERS, {FASTEST: 1}, warm_s=5),
-    "remote-untuned": Workload("remote", ("mindspore", "grain", "tfdata"), warm_s=5, ready_samples=0),
+    "cifar32": Workload("CIFAR-10 at 32×32", "cifar32", (*PEERS, "loop"), {FASTEST: 6}, built_ins=True),
+    "jpeg": Workload("JPEG", "jpeg", (*PEERS, "loop"), {FASTEST: 1.25}, built_ins=True),
+    "python": Workload("Heavy Python map", "python", (*PEERS, "loop", "bare"), {FASTEST: 1, "bare": 0.9}),
+    "tiny": Workload("Trivial Python map", "tiny", (*PEERS, "loop"), {FASTEST: 2}),
+    "text": Workload("Text", "text", ("torch", "spdl", "grain", "loop"), {FASTEST: 1.5}),
+    "torchvision": Workload(
+        "A torchvision data set, through `mdpipe.torch.DataLoader`",
+        "cifar224",
+        ("torch",),
+        {FASTEST: 1.15},
+        warm_s=3,
+        drop_in=True,
+    ),
+    "remote": Workload(
+        "10 ms of waiting a row (simulated)",
+        "remote",
+        ("drop-in", *PEERS, "grain-untuned", "tfdata-untuned"),
+        {FASTEST: 1},
+        warm_s=5,
+    ),
 }
 
 
-def settings(loader: str, workload: str, cores: int) -> list[str]:
-    """The candidates of a sweep. The first is taken when there is no sweep."""
-    if loader in ("mdpipe", "control"):
-        return ["auto"]
-    if loader in ("loop", "bare"):
-        return ["default" if loader == "loop" else f"{cores} processes"]
-    if workload == "remote-untuned":
-        return ["default" if loader == "grain" else "auto"]
+def ladders(loader: str, workload: str, cores: int) -> list[list[str]]:
+    """A sweep climbs each list of settings until it stops gaining. With no sweep, the very first is taken."""
+    if LOADERS[loader].setting:
+        return [[LOADERS[loader].setting]]
+    if loader == "bare":
+        return [[f"{cores} processes"]]
     if workload == "remote":
-        workers = cores if loader == "mindspore" else REMOTE_WORKERS  # it refuses more than the cores
-        return [f"{workers} {'processes' if loader == 'torch' else 'threads'}"]
-    processes, threads = f"{cores} processes", f"{cores} threads"
-    python_map = workload in ("python", "tiny")
-    gil_bound = python_map or workload == "cifar32"
+        if loader == "mindspore":  # it refuses more workers than cores
+            return [[f"{cores} threads"]]
+        if loader == "torch":  # a process takes over 10 MB, so memory ends this ladder
+            return [[f"{count} processes" for count in (128, 256, 512)]]
+        return [[f"{count} threads" for count in (128, 256, 512, 1024, 2048, 4096)]]
+    counts = sorted({cores, cores + max(1, cores // 2), 2 * cores, 3 * cores, 4 * cores, 8 * cores})
+    processes, threads = ([f"{count} {kind}" for count in counts] for kind in ("processes", "threads"))
+    large_batches = workload in ("cifar224", "jpeg")
     # Pools of processes come first, so that they fork before the sweep has started any threads.
-    candidates = {
-        "mindspore": [processes] * python_map + [threads, "1 threads"],
-        "torch": [processes, f"{2 * cores} processes", "0 processes"],
-        "spdl": [processes] * gil_bound + [threads, "1 threads" if gil_bound else f"{cores + 1} threads"],
-        "grain": [processes, threads, "0 threads"],
-        "tfdata": ["auto", threads, "1 threads"],
-    }
-    return list(dict.fromkeys(candidates[loader]))
+    found = {
+        "mindspore": [processes[:1], threads[:1], ["1 threads"]],
+        "torch": [processes, ["0 processes"]],
+        "spdl": [threads, ["1 threads"]] if large_batches else [processes, threads, ["1 threads"]],
+        "transforms": [threads, ["1 threads"]],
+        "grain": [processes, threads, ["0 threads"]],
+        "tfdata": [["auto"], threads, ["1 threads"]],
+    }[loader]
+    if WORKLOADS[workload].built_ins and loader in ("mindspore", "tfdata"):
+        found.append([("auto" if loader == "tfdata" else threads[0]) + BUILT_IN])
+    return found

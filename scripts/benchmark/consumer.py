@@ -9,6 +9,7 @@ import gc
 import importlib
 import json
 import os
+import resource
 import sys
 import time
 from collections.abc import Callable, Generator
@@ -23,7 +24,7 @@ from .work import Batch
 _PAGE_BYTES = 4096
 
 
-def _touch_pages(batch: Batch) -> None:
+def touch_pages(batch: Batch) -> None:
     for column in batch:
         if column.nbytes > _PAGE_BYTES:
             column.reshape(-1).view(np.uint8)[::_PAGE_BYTES].max()
@@ -43,6 +44,9 @@ class Consumer:
         self._batches: Any = None
         self._first: Batch = ()
 
+    def ping(self) -> None:
+        """Answered once the loader has been imported."""
+
     def open(self, **job: str) -> None:
         self.close()
         self._batches = self._open(Job(**job))
@@ -54,7 +58,7 @@ class Consumer:
 
     def consume(self, seconds: float, read_all: bool) -> dict[str, float]:
         """Stops on a delivery, so that back-to-back calls hold whole bursts of a loader that has them."""
-        read, batches, clock = _read_all if read_all else _touch_pages, self._batches, time.perf_counter
+        read, batches, clock = _read_all if read_all else touch_pages, self._batches, time.perf_counter
         rows, start = 0, clock()
         while (elapsed := clock() - start) < seconds:
             batch = next(batches)
@@ -73,10 +77,10 @@ class Consumer:
     def ready_waits(self, pause_s: float, count: int) -> list[float]:
         """What `next` costs a trainer that is slower than its loader, releasing the last batch included."""
         waits = []
-        time.sleep(min(8 * pause_s, 0.4))
+        time.sleep(min(8 * pause_s, 0.3))
         batch = next(self._batches)
         for _ in range(count):
-            _touch_pages(batch)
+            touch_pages(batch)
             time.sleep(pause_s)
             start = time.perf_counter()
             batch = next(self._batches)
@@ -92,6 +96,8 @@ class Consumer:
 
 
 def main(module: str, reply_fd: int) -> None:
+    most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # for hundreds of workers
     consumer = Consumer(module)
     # Not sys.stdin: a forked worker closes that, and would deadlock on its lock.
     with open(os.dup(0)) as commands, open(reply_fd, "w") as replies:

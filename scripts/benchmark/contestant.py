@@ -15,13 +15,14 @@ from pathlib import Path
 from typing import Any
 
 from . import environments, usage
-from .catalogue import LOADERS, REMOTE_WORKERS, Job
+from .catalogue import LARGE_POOL, Job, Loader
 
-_REPLY_LIMIT_S = 90
+_REPLY_LIMIT_S = 60
 _DRAIN_S = 0.15
-_SETTLE_LIMIT_S = 2.0
+_SETTLE_LIMIT_S = 1.5
+_IDLE_CPU_S = 0.003  # in 40 ms
 # Workers that each build a batch of waiting rows deliver in bursts, 0.32 s apart. A turn must span several.
-_BURSTY_TURN_S = 2.1
+_BURSTY_DRAIN_S, _BURSTY_TURN_S = 0.35, 1.3
 
 
 class LoaderFailed(Exception):
@@ -29,28 +30,26 @@ class LoaderFailed(Exception):
 
 
 class Contestant:
-    def __init__(self, name: str, envs: Path, log: Path, python: str = "", module: str = "") -> None:
-        loader = LOADERS[name]
-        python = python or environments.ensure(envs, loader.environment)
+    def __init__(self, loader: Loader, envs: Path, log: Path, tree: Path = environments.REPOSITORY) -> None:
+        python = environments.ensure(envs, loader.environment)
         self._log = log
         self._stopped: list[int] = []
         self._refill_s = 0.0
-        self._shortest_turn_s = 0.0
-        self.tunes_itself = False
+        self._bursty = self.tunes_itself = False
         read_end, write_end = os.pipe()
         self._replies = open(read_end)  # noqa: SIM115
         self.started_s = time.perf_counter()
-        with open(log, "w") as output:
+        with open(log, "a") as output:
             self._process = subprocess.Popen(
-                [python, "-m", "benchmark.consumer", module or loader.module, str(write_end)],
+                [python, "-m", "benchmark.consumer", loader.module, str(write_end)],
                 stdin=subprocess.PIPE,
                 stdout=output,
                 stderr=output,
                 pass_fds=[write_end],
                 cwd=log.parent,
-                env={**environments.variables(), "HF_HUB_OFFLINE": "1"},
+                env={**environments.variables(tree), "HF_HUB_OFFLINE": "1"},
                 bufsize=0,
-                preexec_fn=os.setpgrp,  # should the runner die, the kernel hangs up on a stopped group
+                process_group=0,  # should the runner die, the kernel hangs up on a stopped group
             )
         os.close(write_end)
 
@@ -58,7 +57,7 @@ class Contestant:
         assert self._process.stdin is not None
         with contextlib.suppress(BrokenPipeError):
             self._process.stdin.write(json.dumps([command, arguments]).encode() + b"\n")
-        deadline = time.monotonic() + _REPLY_LIMIT_S + arguments.get("seconds", 0)
+        deadline = time.monotonic() + _REPLY_LIMIT_S * (1 + 2 * self._bursty) + arguments.get("seconds", 0)
         # Workers inherit the pipe, so its end of file does not show that the consumer died.
         while self._process.poll() is None and time.monotonic() < deadline:
             if select.select([self._replies], [], [], 1)[0]:
@@ -68,19 +67,17 @@ class Contestant:
         raise LoaderFailed(f"no answer to `{command}`; see logs/{self._log.name}")
 
     def open(self, job: Job) -> None:
-        self.tunes_itself = job.setting == "auto"
-        self._shortest_turn_s = _BURSTY_TURN_S if job.setting.startswith(f"{REMOTE_WORKERS} ") else 0.0
+        self.tunes_itself, self._bursty, self._refill_s = job.tunes_itself, job.workers >= LARGE_POOL, 0.0
         self.call("open", **dataclasses.asdict(job))
 
+    def consume(self, seconds: float) -> None:
+        self.call("consume", seconds=seconds, read_all=False)
+
     def turn(self, seconds: float, read_all: bool = False) -> dict[str, float]:
-        """Rows, seconds and CPU seconds; and the share of the machine that other programs took meanwhile."""
-        pids = usage.family(self._process.pid)
-        start, busy, before = time.perf_counter(), usage.machine_busy_seconds(), usage.cpu_seconds(pids)
-        drain_s, seconds = max(_DRAIN_S, self._refill_s), max(seconds, self._shortest_turn_s)
-        result: dict[str, float] = self.call("turn", drain_s=drain_s, seconds=seconds, read_all=read_all)
-        own = usage.cpu_between(before, usage.cpu_seconds(usage.family(self._process.pid)))
-        capacity = (time.perf_counter() - start) * len(os.sched_getaffinity(0))
-        return {**result, "foreign": max(0.0, usage.machine_busy_seconds() - busy - own) / capacity}
+        """Rows, seconds and CPU seconds, once what was prefetched has been discarded."""
+        drain_s = max(_BURSTY_DRAIN_S if self._bursty else _DRAIN_S, self._refill_s)
+        seconds = max(seconds, _BURSTY_TURN_S if self._bursty else 0)
+        return dict(self.call("turn", drain_s=drain_s, seconds=seconds, read_all=read_all))
 
     def memory_bytes(self) -> int:
         return usage.memory_bytes(usage.family(self._process.pid))
@@ -92,18 +89,15 @@ class Contestant:
         self.rest()
 
     def rest(self) -> None:
-        """Take it off the CPU. A stop would falsify a tuner's timings, so those are left to fall idle."""
-        pids = usage.family(self._process.pid)
-        start = time.perf_counter()
-        while self.tunes_itself and self._refill(start) < _SETTLE_LIMIT_S:
-            if usage.is_idle(pids, 0.001):
-                return
+        """Stop it. One that tunes itself fills its buffers first, as it would mistime work in flight."""
+        pids, start = usage.family(self._process.pid), time.perf_counter()
+        if self.tunes_itself:
+            while time.perf_counter() - start < _SETTLE_LIMIT_S and not usage.is_idle(pids, _IDLE_CPU_S):
+                pass
+            self._refill_s = time.perf_counter() - start
+            pids = usage.family(self._process.pid)
         self._stopped = pids
         _signal(pids, signal.SIGSTOP)
-
-    def _refill(self, start: float) -> float:
-        self._refill_s = time.perf_counter() - start
-        return self._refill_s
 
     def resume(self) -> None:
         _signal(self._stopped, signal.SIGCONT)

@@ -9,14 +9,18 @@ import sys
 from pathlib import Path
 
 REPOSITORY = Path(__file__).resolve().parents[2]
-_OPENCV = ("numpy", "opencv-python-headless")
-_PEERS = {
-    "mindspore": ("mindspore==2.10.0", "numpy<2"),
-    "torch": ("torch==2.14.1", "datasets", "tokenizers>=1", *_OPENCV),
-    "spdl": ("spdl", *_OPENCV),
-    "grain": ("grain", *_OPENCV),
-    "tfdata": ("tensorflow-cpu",),
+_ROW_CODE = ("numpy", "opencv-python-headless", "simplejpeg")
+_TEXT = ("pyarrow", "tokenizers>=1")
+_PACKAGES = {
+    "mdpipe": ("matplotlib", *_TEXT),
+    "mindspore": ("mindspore==2.10.0", "numpy<2", "opencv-python-headless<4.12", "simplejpeg"),
+    "torch": ("torch==2.14.1", "torchvision==0.29.1", *_ROW_CODE, *_TEXT),
+    "spdl": ("spdl", *_ROW_CODE, *_TEXT),
+    "grain": ("grain", *_ROW_CODE, *_TEXT),
+    "tfdata": ("tensorflow-cpu", *_ROW_CODE),
+    "ray": ("ray[data]",),
 }
+_RUNS_MDPIPE = ("mdpipe", "torch", "spdl", "ray")
 
 
 def mdpipe_requirements() -> list[str]:
@@ -26,8 +30,7 @@ def mdpipe_requirements() -> list[str]:
 
 
 def requirements(name: str) -> tuple[str, ...]:
-    extras = ("ray[data]",) if name == "ray" else ("matplotlib", "tokenizers>=1")
-    return _PEERS.get(name) or (*mdpipe_requirements(), *extras)
+    return (*_PACKAGES[name], *(mdpipe_requirements() if name in _RUNS_MDPIPE else ()))
 
 
 def ensure(root: Path, name: str, wanted: tuple[str, ...] = ()) -> str:
@@ -43,9 +46,9 @@ def ensure(root: Path, name: str, wanted: tuple[str, ...] = ()) -> str:
     return str(python)
 
 
-def variables() -> dict[str, str]:
-    """For every process: mdpipe is this checkout with no switch set."""
+def variables(tree: Path = REPOSITORY) -> dict[str, str]:
+    """For every process: mdpipe comes from `tree`, with no switch set."""
     inherited = {name: value for name, value in os.environ.items() if not name.startswith("MDPIPE_")}
     kept = {name: os.environ[name] for name in ("MDPIPE_BENCH_ENVS", "MDPIPE_LOG") if name in os.environ}
-    path = os.pathsep.join([str(REPOSITORY / "scripts"), str(REPOSITORY)])
+    path = os.pathsep.join([str(REPOSITORY / "scripts"), str(tree)])
     return {**inherited, **kept, "PYTHONPATH": path}

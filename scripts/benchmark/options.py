@@ -10,6 +10,12 @@ from pathlib import Path
 from .catalogue import LOADERS, WORKLOADS
 from .environments import REPOSITORY
 
+DOCS = REPOSITORY / "docs"
+
+
+def _workload(name: str) -> str:
+    return "remote" if name == "remote-untuned" else name  # the untuned peers are rows of `remote`
+
 
 def default_envs() -> Path:
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
@@ -17,9 +23,20 @@ def default_envs() -> Path:
 
 
 def parse(arguments: list[str]) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(prog="bench.py", description="Measure mdpipe beside other loaders.")
+    parser = argparse.ArgumentParser(
+        prog="bench.py [peers]",
+        description="Measure mdpipe beside other loaders.",
+        epilog="Other commands, each with its own --help: bench.py hop, stream, tuner, loader and ray.",
+    )
     add = parser.add_argument
-    add("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS), help="default: all")
+    add(
+        "--workloads",
+        nargs="+",
+        type=_workload,
+        choices=WORKLOADS,
+        default=list(WORKLOADS),
+        help="default: all",
+    )
     add("--loaders", nargs="+", choices=LOADERS, default=list(LOADERS), help="default: all")
     add("--rounds", type=int, default=5, help="turns that each loader gets on a workload (default: 5)")
     add("--seconds", type=float, default=0.7, help="length of a turn (default: 0.7)")
@@ -44,10 +61,13 @@ def parse(arguments: list[str]) -> argparse.Namespace:
         "--out",
         type=Path,
         metavar="DIR",
-        default=REPOSITORY / "docs",
-        help="where benchmarks.json, .md and .svg are updated (default: docs)",
+        default=DOCS,
+        help="where benchmarks.json, .md and .svg and README.md are updated (default: the checkout's)",
     )
     add("--report-only", action="store_true", help="measure nothing; draw the page from the saved results")
+    add("--prepare", action="store_true", help="install the environments, generate the data, and stop")
+    add("--baseline", type=Path, metavar="DIR", help="also run mdpipe from this source tree, and compare")
+    add("--allow-busy", action="store_true", help="accept disturbed turns, for a trial; needs --out")
     chosen = parser.parse_args(arguments)
     if sys.platform != "linux":
         parser.error("the benchmark reads CPU time and memory from Linux's /proc")
@@ -58,5 +78,14 @@ def parse(arguments: list[str]) -> argparse.Namespace:
     for folder in (chosen.cifar, chosen.jpeg, chosen.text):
         if folder is not None and not folder.is_dir():
             parser.error(f"{folder} is not a folder")
-    chosen.envs = chosen.envs.absolute()
+    chosen.envs, chosen.out = chosen.envs.absolute(), chosen.out.resolve()
+    chosen.workloads = list(dict.fromkeys(chosen.workloads))
+    if chosen.allow_busy and chosen.out == DOCS:
+        parser.error("a disturbed run is not recorded in the docs: give --out with --allow-busy")
+    chosen.loaders = [loader for loader in chosen.loaders if loader != "baseline"]
+    if chosen.baseline is not None:
+        if not (chosen.baseline / "mdpipe" / "__init__.py").is_file():
+            parser.error(f"{chosen.baseline} holds no mdpipe package")
+        chosen.baseline = chosen.baseline.resolve()
+        chosen.loaders += ["mdpipe", "control", "baseline"]
     return chosen

@@ -1,4 +1,4 @@
-"""What bench_ray.py runs inside its network namespace."""
+"""What `bench.py ray` runs inside its network namespace."""
 
 from __future__ import annotations
 
@@ -13,9 +13,8 @@ from statistics import median
 from typing import Any
 
 import mdpipe as ds
-from mdpipe._plan.files import write_atomically
 
-from . import loopback, report, runner, statistics, usage
+from . import loopback, pages, quiet, race, report, statistics, usage
 from .catalogue import BATCH_SIZE, Job
 from .consumer import Consumer
 from .loaders import with_mdpipe_on_ray
@@ -40,11 +39,9 @@ def _turn(ray: Any, consumer: Consumer, job: Job, seconds: float) -> dict[str, f
     consumer.open(**vars(job))
     consumer.consume(_WARM_S, read_all=False)
     before = usage.cpu_seconds(usage.family(os.getpid()))
-    busy, sent = usage.machine_busy_seconds(), _loopback_bytes()
+    sent = _loopback_bytes()
     turn = consumer.consume(seconds, read_all=False)
     turn["cpu_s"] = usage.cpu_between(before, usage.cpu_seconds(usage.family(os.getpid())))
-    capacity_s = turn["seconds"] * len(os.sched_getaffinity(0))
-    turn["foreign"] = max(0.0, usage.machine_busy_seconds() - busy - turn["cpu_s"]) / capacity_s
     turn["sent"] = _loopback_bytes() - sent
     consumer.close()
     gc.collect()
@@ -56,7 +53,7 @@ def _turn(ray: Any, consumer: Consumer, job: Job, seconds: float) -> dict[str, f
     return turn
 
 
-def _race(ray: Any, chosen: argparse.Namespace, job: Job, foreign: list[float]) -> list[str]:
+def _race(ray: Any, chosen: argparse.Namespace, job: Job) -> list[str]:
     consumers = [Consumer("with_mdpipe_on_ray"), Consumer("with_ray_data")]
     turns: list[list[dict[str, float]]] = [[], []]
     for number in range(chosen.rounds):
@@ -65,7 +62,6 @@ def _race(ray: Any, chosen: argparse.Namespace, job: Job, foreign: list[float]) 
             print(
                 job.pipeline, ("mdpipe", "Ray Data")[which], f"{turn['rows'] / turn['seconds']:,.0f} rows/s"
             )
-            foreign.append(turn["foreign"])
     ours, theirs = map(report.rates, turns)
     ratio = statistics.paired_ratio(ours, theirs)
     cpu = [f"{median(1000 * turn['cpu_s'] / turn['rows'] for turn in each):.2f}" for each in turns]
@@ -104,27 +100,24 @@ def _remote() -> list[list[str]]:
     return [["at the start", *first], ["once it has grown", *grown], ["after the trainer slows", *shrunk]]
 
 
-def main(chosen: argparse.Namespace) -> None:
-    folders = {"jpeg": runner.data_folder(chosen, "jpeg"), "cifar224": runner.data_folder(chosen, "cifar")}
-    cores, foreign = len(os.sched_getaffinity(0)), list[float]()
+def main(chosen: argparse.Namespace) -> int:
+    folders = {"jpeg": race.data_folder(chosen, "jpeg"), "cifar224": race.data_folder(chosen, "cifar")}
+    cores, watch = len(os.sched_getaffinity(0)), usage.Watch()
     with loopback.cluster([-(-cores // 2), max(1, cores // 2)], _STORE_BYTES) as cluster:
         import ray.data
 
         ray.init(cluster.address, logging_level=logging.ERROR)
         logging.getLogger("ray.data").setLevel(logging.ERROR)
         logging.getLogger("mdpipe").addHandler(logging.NullHandler())
-        races = [_race(ray, chosen, Job(name, folder, "auto"), foreign) for name, folder in folders.items()]
+        races = [_race(ray, chosen, Job(name, folder, "auto")) for name, folder in folders.items()]
         tuning = _remote()
     head = ["Workload", "mdpipe, rows/s", "Ray Data, rows/s", "Ratio (range)", f"Target of {TARGET}×"]
-    disturbed = ", so these figures are disturbed" * (median(foreign) > statistics.DISTURBED_SHARE)
     parts = [
-        report.table([*head, "CPU ms a row, mdpipe / Ray Data", "mdpipe's KB between nodes, a row"], races),
+        pages.table([*head, "CPU ms a row, mdpipe / Ray Data", "mdpipe's KB between nodes, a row"], races),
         f"On `remote`, with batches of {BATCH_SIZE} and a local budget of one core:\n",
-        report.table(["When", "Trainer's step", "Took", "Actors", "Trainer waits"], tuning),
-        f"Ray {ray.__version__} on {runner.machine()}; "
-        f"medians of {chosen.rounds} turns of {chosen.seconds:g} s. "
-        f"Other programs took {median(foreign):.0%} of the machine in the median turn{disturbed}.\n",
+        pages.table(["When", "Trainer's step", "Took", "Actors", "Trainer waits"], tuning),
+        f"Ray {ray.__version__} on {race.machine()}; "
+        f"medians of {chosen.rounds} turns of {chosen.seconds:g} s.",
     ]
     print(text := "\n".join(parts))
-    before, after = report.around_results(chosen.page)
-    write_atomically(chosen.page, f"{before}{report.BEGIN}\n{text}{report.END}{after}")
+    return int(not quiet.record(chosen.page, "results", text, watch))

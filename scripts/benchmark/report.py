@@ -1,19 +1,17 @@
-"""Tables from saved results, and the page that holds them."""
+"""Tables from saved results, and the pages that hold them."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import median
 from typing import Any
 
-from mdpipe._plan.files import write_atomically
+from . import pages, statistics
+from .catalogue import BUILT_IN, COPIES, FASTEST, LOADERS, PEERS, WORKLOADS, Workload
+from .pages import table
 
-from . import statistics
-from .catalogue import FASTEST, LOADERS, PEERS, WORKLOADS
-
-BEGIN, END = "<!-- results: begin -->", "<!-- results: end -->"
 Turns = list[dict[str, float]]
 
 
@@ -31,6 +29,8 @@ class Series:
     """One workload under one consumer."""
 
     title: str
+    workload: Workload
+    settings: dict[str, str]
     targets: dict[str, float]
     turns: dict[str, Turns]
     records: dict[str, dict[str, Any]]
@@ -49,37 +49,50 @@ class Series:
 
 def all_series(results: dict[str, Any]) -> Iterator[Series]:
     for name in filter(results.__contains__, WORKLOADS):
-        records = results[name]["loaders"]
+        records, workload = results[name]["loaders"], WORKLOADS[name]
+        settings = {loader: each.get("setting", "") for loader, each in records.items()}
         if turns := {loader: each["turns"] for loader, each in records.items() if "turns" in each}:
-            yield Series(name, WORKLOADS[name].targets, turns, records)
+            yield Series(name, workload, settings, workload.targets, turns, records)
         if turns := {loader: each["read_turns"] for loader, each in records.items() if "read_turns" in each}:
-            yield Series(f"{name}, every byte read", {}, turns, {})
+            yield Series(f"{name}, every byte read", workload, settings, {}, turns, {})
 
 
-def table(head: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
-    lines = [head, ["---"] * len(head), *rows]
-    return "\n".join(f"| {' | '.join(cells)} |" for cells in lines) + "\n" if rows else ""
-
-
-def _ratio(series: Series, loader: str) -> str:
-    if loader == "mdpipe" or "mdpipe" not in series.turns:
+def _ratio(series: Series, loader: str, ours: str = "mdpipe") -> str:
+    if loader == ours or ours not in series.turns:
         return ""
-    ratio = statistics.paired_ratio(series.rates("mdpipe"), series.rates(loader))
+    ratio = statistics.paired_ratio(series.rates(ours), series.rates(loader))
     return f"{ratio.median:.2f}× ({ratio.low:.2f}–{ratio.high:.2f})"
+
+
+def _megabytes(series: Series, *loaders: str) -> str:
+    sizes = [series.records.get(loader, {}).get("memory_bytes") for loader in loaders]
+    return " / ".join(f"{size / 1e6:,.0f}" for size in sizes) if all(sizes) else ""
+
+
+def _code_compared(series: Series, rival: str) -> str:
+    if rival == "transforms":
+        return "the same built-ins"
+    if not series.workload.built_ins:
+        return "the same Python"
+    own_ops = series.settings[rival].endswith(BUILT_IN)
+    return "our built-ins, its built-ins" if own_ops else "our built-ins, its per-row Python"
 
 
 def _speed_targets(series: Series) -> Iterator[list[str]]:
     ours, spread = series.rates("mdpipe"), None
     if "control" in series.turns:
         spread = statistics.control_spread(ours, series.rates("control"))
-    for against, target in (series.targets or {FASTEST: 0}).items():
+    pairs = [("mdpipe", against, target) for against, target in (series.targets or {FASTEST: 0}).items()]
+    for loader, against, target in [*pairs, ("drop-in", "torch", 0.9)]:
         rival = series.fastest if against == FASTEST else against
-        if rival in series.turns:
-            ratio = statistics.paired_ratio(ours, series.rates(rival)).median
+        if rival in series.turns and loader in series.turns:
+            ratio = statistics.paired_ratio(series.rates(loader), series.rates(rival)).median
             yield [
-                series.title,
+                series.title + ("" if loader == "mdpipe" else f", `{LOADERS[loader].title}`"),
                 LOADERS[rival].title + (f", the {FASTEST}" if against == FASTEST else ""),
-                _ratio(series, rival),
+                _ratio(series, rival, loader),
+                _megabytes(series, loader, rival),
+                _code_compared(series, rival),
                 f"{target:g}×" if target else "none",
                 "no control" if spread is None else f"{spread:.0%}",
                 statistics.verdict(ratio, target, spread or 0) if target else "",
@@ -103,14 +116,42 @@ def _cost_targets(series: Series) -> Iterator[list[str]]:
         yield row("time to the first batch", soonest, ours["first_batch_s"] / firsts[soonest], 1)
 
 
-def _setting(record: dict[str, Any]) -> str:
-    text = {
+def _spelled(setting: str) -> str:
+    names = {
         "auto": "own tuner",
         "1 threads": "1 thread",
         "0 threads": "no workers",
         "0 processes": "no workers",
     }
-    return str(text.get(record["setting"], record["setting"])) + ("" if record["swept"] else " (not swept)")
+    pool = setting.removesuffix(BUILT_IN)
+    return names.get(pool, pool) + setting.removeprefix(pool)
+
+
+def _setting(record: dict[str, Any]) -> str:
+    if not record["swept"]:
+        return f"{_spelled(record['setting'])} (not swept)"
+    gaining = record.get("sweep", {}).get("still_gaining")
+    return _spelled(record["setting"]) + (" (the most tried, and still gaining)" if gaining else "")
+
+
+def _remarks(series: Series) -> Iterator[str]:
+    most = max(map(len, series.turns.values()))
+    if early := [loader for loader, turns in series.turns.items() if len(turns) < most]:
+        titles = "; ".join(LOADERS[loader].title for loader in early)
+        yield f"Far behind, and so given only {len(series.turns[early[0]])} rounds: {titles}."
+    if series.records and "loop" in series.turns:
+        pace = median(series.rates("loop"))
+        slower = (each for each in series.turns if each != "control" and median(series.rates(each)) < pace)
+        if titles := "; ".join(LOADERS[loader].title for loader in slower):
+            yield f"[Slower than the plain loop](#when-a-loader-is-slower-than-the-plain-loop): {titles}."
+    sweeps = {loader: each["sweep"]["rates"] for loader, each in series.records.items() if "sweep" in each}
+    if sweeps:
+        lines = (
+            f"- {LOADERS[loader].title}: "
+            + "; ".join(_spelled(setting) + ("" if rate else " (failed)") for setting, rate in rates.items())
+            for loader, rates in sweeps.items()
+        )
+        yield "\n".join(["<details><summary>Settings tried</summary>", "", *lines, "", "</details>"])
 
 
 def _details(series: Series) -> str:
@@ -127,12 +168,12 @@ def _details(series: Series) -> str:
             waits = (record.get("ready", {}).get(key) for key in ("median_s", "p99_s"))
             row += [
                 _setting(record),
-                f"{record['memory_bytes'] / 1e6:,.0f}" if "memory_bytes" in record else "",
+                _megabytes(series, loader),
                 f"{record['first_batch_s']:.2f}",
                 ", ".join(f"{wait * 1e6:.0f}" for wait in waits if wait is not None),
             ]
         rows.append(row)
-    return f"### {series.title}\n\n{table(head, rows)}"
+    return f"### {series.title}\n\n{table(head, rows)}" + "".join(f"\n{each}\n" for each in _remarks(series))
 
 
 def _conditions(results: dict[str, Any]) -> str:
@@ -141,11 +182,10 @@ def _conditions(results: dict[str, Any]) -> str:
     for name, run in results.items():
         how = "{machine}, {date}, {data} data, {rounds} rounds of {seconds:g} s".format(**run)
         runs.setdefault(how, []).append(f"`{name}`")
-        shares = [turn["foreign"] for record in run["loaders"].values() for turn in record.get("turns", ())]
-        if shares and median(shares) >= statistics.DISTURBED_SHARE:
-            notes.append(
-                f"- **`{name}` was disturbed:** other programs took {median(shares):.0%} of the machine."
-            )
+        if run.get("disturbed"):
+            notes.append(f"- **`{name}` was disturbed** by other programs, so its figures mean little.")
+        if run.get("repeated"):
+            notes.append(f"- On `{name}`, disturbed measurements that were repeated: {run['repeated']}.")
         for loader, record in run["loaders"].items():
             versions |= {" ".join(each) for each in record.get("versions", {}).items()}
             if "error" in record:
@@ -154,13 +194,17 @@ def _conditions(results: dict[str, Any]) -> str:
     return "\n".join([*lines, f"- Versions: {', '.join(sorted(versions))}.", *notes]) + "\n"
 
 
+def summary(results: dict[str, Any]) -> str:
+    rows = [row for each in all_series(results) if "mdpipe" in each.turns for row in _speed_targets(each)]
+    head = ["Workload", "Against", "Rows a second, mdpipe over it", "Memory in MB, mdpipe / it"]
+    return table([*head, "Code compared", "Target", "Noise", "Result"], rows)
+
+
 def tables(results: dict[str, Any]) -> str:
     every = list(all_series(results))
-    ours = [series for series in every if "mdpipe" in series.turns]
-    speed = [row for series in ours for row in _speed_targets(series)]
-    costs = [row for series in ours if series.records for row in _cost_targets(series)]
+    costs = [row for each in every if each.records and "mdpipe" in each.turns for row in _cost_targets(each)]
     parts = [
-        table(["Workload", "Against", "Rows a second, mdpipe over it", "Target", "Noise", "Result"], speed),
+        summary(results),
         table(["Workload", "Figure", "Against", "mdpipe over it", "Target", "Result"], costs),
         _conditions(results),
         *map(_details, every),
@@ -168,24 +212,50 @@ def tables(results: dict[str, Any]) -> str:
     return "\n".join(filter(None, parts))
 
 
-def around_results(page: Path) -> tuple[str, str]:
-    before, _, rest = (page.read_text("utf-8") if page.exists() else f"{BEGIN}{END}\n").partition(BEGIN)
-    _, found, after = rest.partition(END)
-    if not found:
-        raise SystemExit(f"{page} must hold {BEGIN} and then {END}")
-    return before, after
+def headline(results: dict[str, Any]) -> str:
+    """The README's table."""
+    rows = []
+    for series in all_series(results):
+        for rival in (series.fastest, "transforms"):
+            if series.records and {"mdpipe", rival} <= set(series.turns):
+                peer = f"{LOADERS[rival].title}, {_spelled(series.settings[rival])}"
+                figures = _ratio(series, rival), _megabytes(series, "mdpipe", rival)
+                rows.append([series.workload.title, peer, *figures, _code_compared(series, rival)])
+    head = [
+        "Workload",
+        "Peer",
+        "mdpipe's rate over the peer's",
+        "Memory in MB, mdpipe / peer",
+        "Code compared",
+    ]
+    machines = "; ".join(sorted({run["machine"] for run in results.values()}))
+    disturbed = " **The run was disturbed.**" * any(run.get("disturbed", False) for run in results.values())
+    return f"{table(head, rows)}\nMeasured on {machines}.{disturbed}"
 
 
-def rewrite_page(folder: Path, results: dict[str, Any]) -> None:
+def against_baseline(records: dict[str, dict[str, dict[str, Any]]]) -> str:
+    """This tree over `--baseline`, for each workload. Both copies of this tree count, to halve the noise."""
+    rows = []
+    for name, loaders in records.items():
+        first, second, old = (rates(loaders.get(each, {}).get("turns", [])) for each in ("mdpipe", *COPIES))
+        if old and len(first) == len(second) == len(old):
+            ratio = statistics.paired_ratio([(a + b) / 2 for a, b in zip(first, second)], old)
+            spread = statistics.control_spread(first, second)
+            verdict = "SLOWER" if 1 - ratio.median > spread else "not slower"
+            started = " / ".join(f"{loaders[each]['first_batch_s']:.2f}" for each in ("mdpipe", "baseline"))
+            interval = f"{ratio.median:.2f} ({ratio.low:.2f}–{ratio.high:.2f})"
+            rows.append([name, interval, f"{spread:.0%}", verdict, started])
+    return table(["Workload", "New / old", "Control's spread", "Result", "First batch in s, new / old"], rows)
+
+
+def publish(folder: Path, readme: Path, results: dict[str, Any]) -> None:
     from . import chart
 
     every = list(all_series(results))
     if not every:
         raise SystemExit(f"{folder / 'benchmarks.json'} holds no result to draw")
-    page = folder / "benchmarks.md"
-    before, after = around_results(page)
     panels = {each.title: {loader: each.rates(loader) for loader in each.turns} for each in every}
-    write_atomically(folder / "benchmarks.svg", chart.draw(panels))
+    pages.write_atomically(folder / "benchmarks.svg", chart.draw(panels))
     picture = "![Rows a second of each loader on each workload](benchmarks.svg)"
-    write_atomically(page, f"{before}{BEGIN}\n{picture}\n\n{tables(results)}{END}{after}")
-    print(f"Wrote {page}")
+    pages.rewrite(folder / "benchmarks.md", "results", f"{picture}\n\n{tables(results)}")
+    pages.rewrite(readme, "speed", headline(results))

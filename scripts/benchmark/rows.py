@@ -1,4 +1,4 @@
-"""The per-row code of the loaders that have no image ops of their own."""
+"""The per-row code that the peers share. Each row is written straight into its batch."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import functools
 import itertools
 import math
 import random
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -26,112 +26,122 @@ def _opencv() -> Any:
     return cv2
 
 
-def _normalise(plane: NDArray[Any], mean: float, std: float, out: Image) -> None:
-    cv2 = _opencv()
-    # One pass converts, scales and shifts.
-    cv2.addWeighted(plane, 1 / std, plane, 0, -mean / std, dst=out, dtype=cv2.CV_32F)
+class Batches:
+    """Batches by their number, which may be any: epoch follows epoch.
 
-
-class Rows:
-    """An indexed data set. It is sent to a worker as its job, and opened again there."""
-
-    shuffled = False
+    A peer's task is a batch, which spares it the cost of scheduling and collating rows. The object is sent
+    to a worker as its job, and opened again there.
+    """
 
     def __init__(self, job: Job) -> None:
         self.job = job
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return open_rows, (self.job,)
+        return open_batches, (self.job,)
 
     def __len__(self) -> int:
+        """For loaders that need a length. They repeat after it."""
+        return 200_000
+
+    def __getitem__(self, number: int) -> work.Batch:
         raise NotImplementedError
 
-    def __getitem__(self, index: int) -> tuple[Any, ...]:
-        raise NotImplementedError
-
-    def batch(self, indices: Sequence[int]) -> work.Batch:
-        return tuple(np.array(column) for column in zip(*map(self.__getitem__, indices)))
-
-    def index_batches(self) -> Iterator[list[int]]:
-        order = np.arange(len(self))
-        while True:
-            if self.shuffled:
-                np.random.shuffle(order)
-            for start in range(0, len(order) - BATCH_SIZE + 1, BATCH_SIZE):
-                yield order[start : start + BATCH_SIZE].tolist()
+    def deliver(self, results: Iterable[work.Batch]) -> Iterable[work.Batch]:
+        """What the trainer takes, given the results of the tasks."""
+        return results
 
 
-class NumberRows(Rows):
+class Numbers(Batches):
     def __init__(self, job: Job) -> None:
         super().__init__(job)
-        self.values, self.function = work.numbers(job.pipeline), work.FUNCTIONS[job.pipeline]
+        self.values = work.numbers(job.pipeline).reshape(-1, BATCH_SIZE)
+        self.function = work.FUNCTIONS[job.pipeline]
 
-    def __len__(self) -> int:
-        return len(self.values)
-
-    def __getitem__(self, index: int) -> tuple[Any, ...]:
-        return (self.function(self.values[index]),)
+    def __getitem__(self, number: int) -> work.Batch:
+        rows = map(self.function, self.values[number % len(self.values)])
+        return (np.fromiter(rows, np.int64, BATCH_SIZE),)
 
 
-class ImageRows(Rows):
-    shuffled = True
+@functools.lru_cache(maxsize=4)
+def _shuffled(rows: int, epoch: int) -> NDArray[np.int64]:
+    return np.random.default_rng(epoch).permutation(rows)
 
-    @property
-    def shape(self) -> tuple[int, int, int]:
-        side = 32 if self.job.pipeline == "cifar32" else work.SIDE
-        return 3, side, side
+
+class Images(Batches):
+    rows: int
+
+    def __init__(self, job: Job) -> None:
+        super().__init__(job)
+        side = 32 if job.pipeline == "cifar32" else work.SIDE
+        self.shape = (BATCH_SIZE, 3, side, side)
 
     def write(self, index: int, out: Image) -> int:
         """Fill `out` with the row's image and return its label."""
         raise NotImplementedError
 
-    def __getitem__(self, index: int) -> tuple[Any, ...]:
-        image = np.empty(self.shape, np.float32)
-        return image, np.int32(self.write(index, image))
+    def fill(self, number: int, images: Image) -> NDArray[np.int32]:
+        """Fill `images` with a batch and return its labels."""
+        epoch, place = divmod(int(number), self.rows // BATCH_SIZE)
+        indices = _shuffled(self.rows, epoch)[place * BATCH_SIZE : (place + 1) * BATCH_SIZE].tolist()
+        return np.fromiter(map(self.write, indices, images), np.int32, BATCH_SIZE)
+
+    def __getitem__(self, number: int) -> work.Batch:
+        images = np.empty(self.shape, np.float32)
+        return images, self.fill(number, images)
 
 
-class CifarRows(ImageRows):
+class Cifar(Images):
     def __init__(self, job: Job) -> None:
         super().__init__(job)
-        self.files = work.cifar_records(job.folder)
-        self.places = [(file, row) for file in self.files for row in range(len(file))]
-
-    def __len__(self) -> int:
-        return len(self.places)
+        files = work.cifar_records(job.folder)
+        pixels = [file[:, 1:].reshape(-1, 3, 32, 32) for file in files]
+        self.places = [(images, row) for images in pixels for row in range(len(images))]
+        self.labels = np.concatenate([file[:, 0] for file in files]).tolist()
+        self.rows = len(self.labels)
+        # Of a whole image's shape, since NumPy is slower when it broadcasts.
+        mean, std = (
+            np.repeat(each, 32 * 32).reshape(3, 32, 32) for each in (work.CIFAR_MEAN, work.CIFAR_STD)
+        )
+        self.scale, self.shift = (1 / (255 * std)).astype(np.float32), (-mean / std).astype(np.float32)
 
     def write(self, index: int, out: Image) -> int:
-        cv2 = _opencv()
-        file, row = self.places[index]
+        images, row = self.places[index]
         padded = np.zeros((3, 40, 40), np.uint8)
-        padded[:, 4:36, 4:36] = file[row, 1:].reshape(3, 32, 32)
+        padded[:, 4:36, 4:36] = images[row]
         top, rest = divmod(int(random.random() * 162), 18)
         left, flip = divmod(rest, 2)
         crop = padded[:, top : top + 32, left : left + 32]
-        if flip:
-            crop = np.ascontiguousarray(crop[:, :, ::-1])
-        for plane, mean, std, target in zip(crop, work.CIFAR_MEAN, work.CIFAR_STD, out):
-            if len(target) != 32:
-                plane = cv2.resize(plane, target.shape)
-            _normalise(plane, 255 * mean, 255 * std, target)
-        return int(file[row, 0])
+        # Normalising commutes with bilinear resizing, and is far cheaper on the small image.
+        small = out if out.shape == crop.shape else np.empty(crop.shape, np.float32)
+        small[...] = crop[:, :, ::-1] if flip else crop
+        small *= self.scale
+        small += self.shift
+        if small is not out:
+            for plane, target in zip(small, out):
+                _opencv().resize(plane, target.shape, dst=target)
+        return int(self.labels[index])
 
 
-class JpegRows(ImageRows):
+class Jpeg(Images):
     def __init__(self, job: Job) -> None:
-        super().__init__(job)
-        self.files = work.jpeg_files(job.folder)
+        import simplejpeg
 
-    def __len__(self) -> int:
-        return len(self.files)
+        super().__init__(job)
+        self.decode = simplejpeg.decode_jpeg
+        self.files = work.jpeg_files(job.folder)
+        self.rows = len(self.files)
 
     def write(self, index: int, out: Image) -> int:
         cv2 = _opencv()
         path, label = self.files[index]
-        image = cv2.imdecode(np.fromfile(path, np.uint8), cv2.IMREAD_COLOR)
+        with open(path, "rb", buffering=0) as file:
+            image = self.decode(file.read())
         image = cv2.resize(_random_crop(image), (work.SIDE, work.SIDE))
-        planes, flip = reversed(cv2.split(image)), random.random() < 0.5  # OpenCV decodes to BGR
-        for plane, mean, std, target in zip(planes, work.JPEG_MEAN, work.JPEG_STD, out):
-            _normalise(cv2.flip(plane, 1) if flip else plane, mean, std, target)
+        flip = random.random() < 0.5
+        for plane, mean, std, target in zip(cv2.split(image), work.JPEG_MEAN, work.JPEG_STD, out):
+            plane = cv2.flip(plane, 1) if flip else plane
+            # One pass converts, scales and shifts.
+            cv2.addWeighted(plane, 1 / std, plane, 0, -mean / std, dst=target, dtype=cv2.CV_32F)
         return label
 
 
@@ -147,14 +157,35 @@ def _random_crop(image: NDArray[Any]) -> NDArray[Any]:
     return image
 
 
+class Text(Batches):
+    """A task is a Parquet row group, and gives all its whole blocks, which `deliver` cuts into batches."""
+
+    def __init__(self, job: Job) -> None:
+        import pyarrow.parquet as pq
+
+        super().__init__(job)
+        self.open_file: Callable[[str], Any] = pq.ParquetFile
+        self.tokenise = work.Tokenise(job.folder)
+        paths = work.text_files(job.folder)
+        self.groups = sorted((n, path) for path in paths for n in range(pq.ParquetFile(path).num_row_groups))
+
+    def __getitem__(self, number: int) -> work.Batch:
+        group, path = self.groups[number % len(self.groups)]
+        parts = self.open_file(path).iter_batches(256, [group], ["text"], use_threads=False)
+        documents = itertools.chain.from_iterable(self.tokenise(part["text"].to_pylist()) for part in parts)
+        ids = np.fromiter(itertools.chain.from_iterable(documents), np.int64)
+        return (ids[: len(ids) - len(ids) % work.BLOCK_TOKENS].reshape(-1, work.BLOCK_TOKENS),)
+
+    def deliver(self, results: Iterable[work.Batch]) -> Iterator[work.Batch]:
+        blocks = np.empty((0, work.BLOCK_TOKENS), np.int64)
+        for (more,) in results:
+            blocks = np.concatenate([blocks, more])
+            while len(blocks) >= BATCH_SIZE:
+                yield (blocks[:BATCH_SIZE],)
+                blocks = blocks[BATCH_SIZE:]
+
+
 @functools.cache
-def open_rows(job: Job) -> Rows:
-    if job.pipeline in work.FUNCTIONS:
-        return NumberRows(job)
-    return JpegRows(job) if job.pipeline == "jpeg" else CifarRows(job)
-
-
-def pack(id_lists: Iterable[list[int]]) -> NDArray[np.int64]:
-    """Whole blocks of tokens; the remainder is dropped, as is usual with Hugging Face `datasets`."""
-    ids = np.fromiter(itertools.chain.from_iterable(id_lists), np.int64)
-    return ids[: len(ids) - len(ids) % work.BLOCK_TOKENS].reshape(-1, work.BLOCK_TOKENS)
+def open_batches(job: Job) -> Batches:
+    kinds = {"cifar224": Cifar, "cifar32": Cifar, "jpeg": Jpeg, "text": Text}
+    return kinds.get(job.pipeline, Numbers)(job)

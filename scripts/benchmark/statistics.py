@@ -7,8 +7,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import median
 
-DISTURBED_SHARE = 0.10  # of the machine, taken by other programs in the median turn
-
 
 @dataclass(frozen=True)
 class Estimate:
@@ -27,7 +25,8 @@ def estimate(values: Sequence[float]) -> Estimate:
 
 
 def paired_ratio(ours: Sequence[float], theirs: Sequence[float]) -> Estimate:
-    return estimate([a / b for a, b in zip(ours, theirs, strict=True)])
+    """Over the rounds that both ran: a loader that is far behind leaves early."""
+    return estimate([a / b for a, b in zip(ours, theirs)])
 
 
 def control_spread(first: Sequence[float], second: Sequence[float]) -> float:

@@ -6,7 +6,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from mdpipe._plan.files import write_atomically
+from .pages import write_atomically
 
 VERSION = 1
 

@@ -8,8 +8,8 @@ import sys
 import numpy as np
 import pytest
 
-from . import check, data, report, statistics, store, usage
-from .catalogue import Job
+from . import check, data, options, quiet, report, statistics, store, sweep, usage
+from .catalogue import Job, ladders
 from .loaders import plain_loop
 
 
@@ -70,20 +70,72 @@ def test_a_rerun_replaces_one_entry_and_other_versions_are_refused(tmp_path):
         store.load(path)
 
 
-def test_the_page_keeps_its_prose_and_shows_losses_failures_and_load(tmp_path):
+def record(*rows, setting="2 threads"):
+    turns = [{"rows": each, "seconds": 1, "cpu_s": 1} for each in rows]
+    return {
+        "setting": setting,
+        "swept": True,
+        "first_batch_s": 1,
+        "memory_bytes": rows[0] * 1e6,
+        "turns": turns,
+    }
+
+
+def test_the_pages_keep_their_prose_and_show_losses_memory_and_failures(tmp_path):
     pytest.importorskip("matplotlib")
-
-    def record(rows):
-        turns = [{"rows": rows, "seconds": 1, "cpu_s": 1, "foreign": 0.5}]
-        return {"setting": "auto", "swept": True, "first_batch_s": 1, "turns": turns}
-
-    loaders = {"mdpipe": record(90), "spdl": record(60), "grain": record(30), "loop": record(900)}
-    run = {"machine": "invented", "date": "", "data": "generated", "rounds": 1, "seconds": 1}
-    page = tmp_path / "benchmarks.md"
-    page.write_text(f"before {report.BEGIN} stale {report.END} after")
-    report.rewrite_page(tmp_path, {"tiny": {**run, "loaders": {**loaders, "torch": {"error": "broke"}}}})
-    text = page.read_text("utf-8")
-    assert text.startswith("before ") and text.endswith(" after") and "stale" not in text
-    assert "| tiny | SPDL, the fastest peer | 1.50× (1.50–1.50) | 2× | no control | missed |" in text
-    assert "DataLoader failed on `tiny`" in text and "was disturbed" in text
+    loaders = {
+        "mdpipe": record(90, 90),
+        "spdl": record(120, 120),
+        "grain": record(30),
+        "loop": record(100, 100),
+    }
+    run = {"machine": "invented", "date": "", "data": "generated", "rounds": 2, "seconds": 1}
+    page, readme = tmp_path / "benchmarks.md", tmp_path / "README.md"
+    for path, section in ((page, "results"), (readme, "speed")):
+        path.write_text(f"before <!-- {section}: begin --> stale <!-- {section}: end --> after")
+    report.publish(tmp_path, readme, {"jpeg": {**run, "loaders": {**loaders, "torch": {"error": "broke"}}}})
+    text, short = page.read_text("utf-8"), readme.read_text("utf-8")
+    for each in (text, short):
+        assert each.startswith("before ") and each.endswith(" after") and "stale" not in each
+        assert "| 0.75× (0.75–0.75) | 90 / 120 | our built-ins, its per-row Python |" in each
+    assert "| 1.25× | no control | missed |" in text and "DataLoader failed on `jpeg`" in text
+    assert "only 1 rounds: Grain." in text and "plain-loop): mdpipe; Grain." in text
     assert "SPDL" in (tmp_path / "benchmarks.svg").read_text()
+
+
+@pytest.mark.parametrize(("old", "verdict"), [(100, "not slower"), (120, "SLOWER")])
+def test_a_baseline_is_judged_against_the_control(old, verdict):
+    loaders = {"mdpipe": record(100), "control": record(90), "baseline": record(old)}
+    assert f"| 10% | {verdict} |" in report.against_baseline({"tiny": loaders})
+
+
+@pytest.mark.parametrize(("peak", "tried", "gaining"), [(1024, 5, False), (4096, 6, True)])
+def test_a_sweep_goes_on_until_it_stops_gaining(peak, tried, gaining):
+    found = sweep.climb(ladders("spdl", "remote", 2), lambda each: min(int(each.split()[0]), peak))
+    assert (found.best, len(found.rates), found.still_gaining) == (f"{peak} threads", tried, gaining)
+
+
+def test_a_sweep_tries_every_ladder_though_a_setting_fails():
+    rates = {"a1": 0, "b1": 100, "b2": 90, "c1": 40, "d1": 110}
+    found = sweep.climb([["a1", "a2"], ["b1", "b2", "b3"], ["c1", "c2"], ["d1"]], rates.__getitem__)
+    assert (found.rates, found.best, found.still_gaining) == (rates, "d1", False)
+
+
+def test_a_disturbed_measurement_is_repeated_and_at_last_refused(monkeypatch, tmp_path):
+    shares = [0.5, 0.0]
+    monkeypatch.setattr(usage, "_lost_seconds", lambda: (0, 0))
+    monkeypatch.setattr(usage.Watch, "read", lambda _: usage.Disturbance(shares.pop(0) if shares else 0.5, 0))
+    monkeypatch.setattr(quiet, "_wait_for_quiet", lambda: None)
+    referee, results = quiet.Referee("tiny"), iter(range(100))
+    assert referee.undisturbed(results.__next__) == 1
+    with pytest.raises(quiet.Disturbed, match="50% of the machine"):
+        referee.undisturbed(results.__next__)
+    assert not quiet.record(tmp_path / "page.md", "hops", "text", usage.Watch())
+    assert not (tmp_path / "page.md").exists()
+
+
+@pytest.mark.skipif(sys.platform != "linux" or sys.version_info < (3, 11), reason="as the benchmark does")
+def test_a_busy_run_may_not_write_the_docs(capsys):
+    with pytest.raises(SystemExit):
+        options.parse(["--allow-busy"])
+    assert "not recorded in the docs" in capsys.readouterr().err

@@ -7,20 +7,31 @@ import os
 import re
 import time
 from collections import Counter
+from dataclasses import dataclass
 from pathlib import Path
 
+MOST_FOREIGN = 0.10
+MOST_STOLEN = 0.20  # higher, since a guest that often sleeps and wakes loses some time on an idle host too
+_KERNEL_THREAD = 0x00200000  # PF_KTHREAD
 _SHARED = (b"/memfd:", b"/dev/shm/")
 # In smaps: a mapping's name, then its Rss and Pss.
 _MAPPING = re.compile(rb" [0-9a-f]+:[0-9a-f]+ \d+ +(.*)\n(?:.*\n)+?Rss: +(\d+) kB\nPss: +(\d+)")
 
 
-def family(root: int) -> list[int]:
+def _statuses() -> dict[int, list[bytes]]:
+    """Of each process, the fields of /proc/PID/stat from the third on."""
+    found = {}
+    for name in filter(str.isdigit, os.listdir("/proc")):
+        with contextlib.suppress(OSError), open(f"/proc/{name}/stat", "rb", buffering=0) as file:
+            found[int(name)] = file.read(1024).rpartition(b")")[2].split()
+    return found
+
+
+def family(root: int, statuses: dict[int, list[bytes]] | None = None) -> list[int]:
     """A process and all its descendants."""
     children: dict[int, list[int]] = {}
-    for name in filter(str.isdigit, os.listdir("/proc")):
-        with contextlib.suppress(OSError), open(f"/proc/{name}/stat", "rb") as file:
-            parent = int(file.read().rpartition(b")")[2].split()[1])
-            children.setdefault(parent, []).append(int(name))
+    for pid, fields in (statuses or _statuses()).items():
+        children.setdefault(int(fields[1]), []).append(pid)
     pids = [root]
     for pid in pids:
         pids.extend(children.get(pid, ()))
@@ -47,15 +58,48 @@ def is_idle(pids: list[int], most_cpu_s: float) -> bool:
     return cpu_between(before, cpu_seconds(pids)) < most_cpu_s
 
 
-def machine_busy_seconds() -> float:
-    """CPU time that anything has taken from the cores we may use, a hypervisor included."""
-    ours = {f"cpu{core}" for core in os.sched_getaffinity(0)}
-    ticks = 0
-    for name, *fields in map(str.split, Path("/proc/stat").read_text().splitlines()):
-        if name in ours:
-            user, nice, system, _idle, _io_wait, irq, soft_irq, steal = map(int, fields[:8])
-            ticks += user + nice + system + irq + soft_irq + steal
-    return ticks / os.sysconf("SC_CLK_TCK")
+def _lost_seconds() -> tuple[float, float]:
+    """CPU time of programs outside this process's family, and what a hypervisor has withheld."""
+    statuses, cores = _statuses(), os.sched_getaffinity(0)
+    ours = set(family(os.getpid(), statuses))
+    # The time of children that have ended counts too. Kernel threads work for the loader, so they do not.
+    others = sum(
+        sum(map(int, fields[11:15]))
+        for pid, fields in statuses.items()
+        if pid not in ours and not int(fields[6]) & _KERNEL_THREAD
+    )
+    names = {f"cpu{core}" for core in cores}
+    lines = map(str.split, Path("/proc/stat").read_text().splitlines())
+    stolen = sum(int(fields[8]) for fields in lines if fields[0] in names)
+    return others / os.sysconf("SC_CLK_TCK"), stolen / os.sysconf("SC_CLK_TCK")
+
+
+@dataclass(frozen=True)
+class Disturbance:
+    """Shares of the machine."""
+
+    foreign: float
+    stolen: float
+
+    @property
+    def too_much(self) -> bool:
+        return self.foreign >= MOST_FOREIGN or self.stolen >= MOST_STOLEN
+
+    def __str__(self) -> str:
+        return f"other programs took {self.foreign:.0%} of the machine, and the hypervisor {self.stolen:.0%}"
+
+
+class Watch:
+    """What others take of the machine from now on."""
+
+    def __init__(self) -> None:
+        self._began, self._before = time.perf_counter(), _lost_seconds()
+
+    def read(self) -> Disturbance:
+        after = _lost_seconds()
+        # The clock ticks every 10 ms, so a shorter stretch would be judged by one or two ticks.
+        capacity_s = max(0.5, time.perf_counter() - self._began) * len(os.sched_getaffinity(0))
+        return Disturbance(*(max(0.0, now - then) / capacity_s for now, then in zip(after, self._before)))
 
 
 def memory_bytes(pids: list[int]) -> int:

@@ -12,9 +12,9 @@ from ..catalogue import Job
 
 
 def _work(job: Job, worker: int, results: Any) -> None:
-    data = rows.open_rows(job)
-    for indices in itertools.islice(data.index_batches(), worker, None, job.workers):
-        results.put(data.batch(indices))
+    data = rows.open_batches(job)
+    for number in itertools.count(worker, job.workers):
+        results.put(data[number])
 
 
 def batches(job: Job) -> Iterator[work.Batch]:

@@ -12,12 +12,13 @@ from .. import work
 from ..catalogue import BATCH_SIZE, Job
 
 
-def _cifar224() -> Any:
+def _cifar224(folder: str) -> Any:
     from torchvision import datasets, transforms
 
     dataset = datasets.CIFAR10.__new__(datasets.CIFAR10)  # its constructor accepts the real files alone
-    dataset.data = np.random.default_rng(0).integers(0, 256, (50_000, 32, 32, 3), np.uint8)
-    dataset.targets = [row % 10 for row in range(len(dataset.data))]
+    records = np.concatenate(work.cifar_records(folder))
+    dataset.data = np.ascontiguousarray(records[:, 1:].reshape(-1, 3, 32, 32).transpose(0, 2, 3, 1))
+    dataset.targets = records[:, 0].astype(np.int32)
     dataset.target_transform = None
     dataset.transform = transforms.Compose(
         [
@@ -33,22 +34,24 @@ def _cifar224() -> Any:
 
 class _Remote(torch.utils.data.Dataset):
     def __len__(self) -> int:
-        return 10_000_000
+        return 8_000_000
 
     def __getitem__(self, index: int) -> tuple[int]:
-        return (work.fetch(index),)
+        return (work.fetch(2 * index),)
 
 
 def batches(job: Job) -> Iterator[work.Batch]:
     torch.set_num_threads(1)
     images = job.pipeline == "cifar224"
-    dataset = _cifar224() if images else _Remote()
-    if job.setting == "auto":
+    dataset = _cifar224(job.folder) if images else _Remote()
+    if job.tunes_itself:
         from mdpipe.torch import DataLoader
 
         loader = DataLoader(dataset, BATCH_SIZE, images, num_workers="auto")
     else:
-        loader = torch.utils.data.DataLoader(dataset, BATCH_SIZE, images, num_workers=job.workers)
+        loader = torch.utils.data.DataLoader(
+            dataset, BATCH_SIZE, images, num_workers=job.workers, persistent_workers=job.workers > 0
+        )
     while True:
         for columns in loader:
             yield tuple(column.numpy() for column in columns)

@@ -10,11 +10,22 @@ from .. import work
 from ..catalogue import BATCH_SIZE, Job
 
 
-def dataset(ds: Any, job: Job, **map_options: Any) -> Any:
+def cifar_steps(vision: Any, job: Job) -> list[Any]:
+    return [
+        vision.RandomCrop((32, 32), (4, 4, 4, 4)),
+        vision.RandomHorizontalFlip(0.5),
+        *([vision.Resize((work.SIDE, work.SIDE))] if job.pipeline == "cifar224" else []),
+        vision.Rescale(1 / 255, 0),
+        vision.Normalize(work.CIFAR_MEAN, work.CIFAR_STD),
+        vision.HWC2CHW(),
+    ]
+
+
+def dataset(ds: Any, job: Job) -> Any:
     vision = ds.vision
     if job.pipeline in work.FUNCTIONS:
         data = ds.NumpySlicesDataset({"x": work.numbers(job.pipeline)}, shuffle=False)
-        data = data.map(work.FUNCTIONS[job.pipeline], "x", **map_options)
+        data = data.map(work.FUNCTIONS[job.pipeline], "x")
     elif job.pipeline == "jpeg":
         steps = [
             vision.RandomCropDecodeResize(work.SIDE, work.CROP_AREA, work.CROP_RATIO),
@@ -22,16 +33,9 @@ def dataset(ds: Any, job: Job, **map_options: Any) -> Any:
             vision.Normalize(work.JPEG_MEAN, work.JPEG_STD),
             vision.HWC2CHW(),
         ]
-        data = ds.ImageFolderDataset(job.folder, shuffle=True).map(steps, "image", **map_options)
+        data = ds.ImageFolderDataset(job.folder, shuffle=True).map(steps, "image")
     else:
-        steps = [
-            vision.RandomCrop((32, 32), (4, 4, 4, 4)),
-            vision.RandomHorizontalFlip(0.5),
-            *([vision.Resize((work.SIDE, work.SIDE))] if job.pipeline == "cifar224" else []),
-            vision.Rescale(1 / 255, 0),
-            vision.Normalize(work.CIFAR_MEAN, work.CIFAR_STD),
-            vision.HWC2CHW(),
-        ]
+        steps = cifar_steps(vision, job)
         data = ds.Cifar10Dataset(job.folder, usage="train", shuffle=True)
-        data = data.map(ds.transforms.TypeCast(np.int32), "label").map(steps, "image", **map_options)
+        data = data.map(ds.transforms.TypeCast(np.int32), "label").map(steps, "image")
     return data.batch(BATCH_SIZE, drop_remainder=True)

@@ -8,16 +8,13 @@ import grain
 from absl import flags
 
 from .. import rows, work
-from ..catalogue import BATCH_SIZE, Job
+from ..catalogue import Job
 
 
 def batches(job: Job) -> Iterator[work.Batch]:
     flags.FLAGS.mark_as_parsed()  # its worker processes read flags
-    source = rows.open_rows(job)
-    data = grain.MapDataset.source(source)
-    if source.shuffled:
-        data = data.shuffle(seed=0)
-    data = data.repeat().batch(BATCH_SIZE, drop_remainder=True)
+    source = rows.open_batches(job)
+    data = grain.MapDataset.source(source).repeat()
     if job.setting == "default":
         stream = data.to_iter_dataset()
     else:
@@ -25,4 +22,8 @@ def batches(job: Job) -> Iterator[work.Batch]:
         stream = data.to_iter_dataset(grain.ReadOptions(threads, prefetch_buffer_size=2 * threads))
     if job.processes:
         stream = stream.mp_prefetch(grain.MultiprocessingOptions(job.workers, per_worker_buffer_size=2))
-    yield from stream
+    results = iter(stream)
+    try:
+        yield from source.deliver(results)
+    finally:
+        results.close()

@@ -17,9 +17,9 @@ _TASKS = 400
 
 def batches(job: Job) -> Iterator[work.Batch]:
     def load(numbers: dict[str, Any]) -> dict[str, Any]:
-        data: Any = rows.open_rows(job)
-        indices = np.random.randint(len(data), size=len(numbers["id"])).tolist()
-        images = np.empty((len(indices), *data.shape), np.float32)
+        data: Any = rows.open_batches(job)
+        indices = np.random.randint(data.rows, size=len(numbers["id"])).tolist()
+        images = np.empty((len(indices), *data.shape[1:]), np.float32)
         return {"image": images, "label": np.array(list(map(data.write, indices, images)), np.int32)}
 
     context = ray.data.DataContext.get_current()

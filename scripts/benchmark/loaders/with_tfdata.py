@@ -1,4 +1,4 @@
-"""tf.data, with its native image ops. Python functions run through `numpy_function`."""
+"""tf.data, with the shared per-row code in `numpy_function`, or with its built-in image ops."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from .. import work
+from .. import rows, work
 from ..catalogue import BATCH_SIZE, Job
 
 
@@ -53,21 +53,26 @@ def _jpeg(job: Job) -> tuple[Any, Any]:
     return tf.data.Dataset.from_tensor_slices((paths, labels)).shuffle(len(paths)), row
 
 
-def _numbers(job: Job) -> tuple[Any, Any]:
-    def row(value: Any) -> tuple[Any]:
-        return (tf.numpy_function(work.FUNCTIONS[job.pipeline], [value], tf.int64),)
+def _shared_code(job: Job) -> tuple[Any, Any]:
+    source = rows.open_batches(job)
+    types = [tf.float32, tf.int32] if isinstance(source, rows.Images) else [tf.int64]
 
-    return tf.data.Dataset.from_tensor_slices(work.numbers(job.pipeline)), row
+    def batch(number: Any) -> tuple[Any, ...]:
+        columns = tf.numpy_function(source.__getitem__, [number], types)
+        return tuple(tf.nest.flatten(columns))
+
+    return tf.data.Dataset.range(len(source)), batch
 
 
 def batches(job: Job) -> Iterator[work.Batch]:
-    build = _numbers if job.pipeline in work.FUNCTIONS else _jpeg if job.pipeline == "jpeg" else _cifar
-    data, row = build(job)
+    build = _shared_code if not job.built_in else _jpeg if job.pipeline == "jpeg" else _cifar
+    data, function = build(job)
     options = tf.data.Options()
     options.deterministic = False
-    if job.pipeline == "remote" and job.setting != "auto":
+    if not job.tunes_itself:
         options.threading.private_threadpool_size = job.workers  # the default pool has a thread a core
-    calls = tf.data.AUTOTUNE if job.setting == "auto" else job.workers
-    data = data.repeat().map(row, num_parallel_calls=calls).batch(BATCH_SIZE, drop_remainder=True)
-    data = data.prefetch(tf.data.AUTOTUNE if job.setting == "auto" else 2)
+    data = data.repeat().map(function, num_parallel_calls=job.workers or tf.data.AUTOTUNE)
+    if job.built_in:
+        data = data.batch(BATCH_SIZE, drop_remainder=True)
+    data = data.prefetch(tf.data.AUTOTUNE if job.tunes_itself else 2)
     yield from data.with_options(options).as_numpy_iterator()

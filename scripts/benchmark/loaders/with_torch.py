@@ -1,7 +1,9 @@
-"""PyTorch's DataLoader; for text, over a streaming Hugging Face data set."""
+"""PyTorch's DataLoader, over a data set of whole batches."""
 
 from __future__ import annotations
 
+import itertools
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,34 +11,32 @@ import torch
 from torch.utils.data import DataLoader
 
 from .. import rows, work
-from ..catalogue import BATCH_SIZE, Job
+from ..catalogue import Job
 
 
-def _text(job: Job) -> Any:
-    import datasets
+class _InSharedMemory:
+    """A worker writes images where the trainer will read them. The default collation allocates so too."""
 
-    tokenise = work.Tokenise(job.folder)
-    texts = datasets.load_dataset(
-        "parquet", data_files=work.text_files(job.folder), columns=["text"], split="train", streaming=True
-    )
-    return texts.map(
-        lambda group: {"ids": rows.pack(tokenise(group))},
-        input_columns="text",
-        remove_columns="text",
-        batched=True,
-        batch_size=256,
-    )
+    def __init__(self, data: rows.Images) -> None:
+        self.data = data
+
+    def __getitem__(self, number: int) -> tuple[Any, ...]:
+        storage = torch.UntypedStorage._new_shared(4 * math.prod(self.data.shape))
+        images = torch.empty(0).set_(storage).view(self.data.shape)
+        return images, self.data.fill(number, images.numpy())
+
+
+def _unchanged(batch: Any) -> Any:
+    """A small array is pickled in less time than a tensor is shared."""
+    return batch
 
 
 def batches(job: Job) -> Iterator[work.Batch]:
     torch.set_num_threads(1)
-    if job.pipeline == "text":
-        loader = DataLoader(
-            _text(job), BATCH_SIZE, num_workers=job.workers, persistent_workers=job.workers > 0
-        )
-        while True:
-            for batch in loader:
-                yield (batch["ids"].numpy(),)
-    data: Any = rows.open_rows(job)
-    for columns in DataLoader(data, batch_sampler=data.index_batches(), num_workers=job.workers):
-        yield tuple(column.numpy() for column in columns)
+    data = rows.open_batches(job)
+    options = {"sampler": itertools.count(), "num_workers": job.workers, "collate_fn": _unchanged}
+    if job.workers and isinstance(data, rows.Images):
+        for images, labels in DataLoader(_InSharedMemory(data), batch_size=None, **options):
+            yield images.numpy(), labels
+    else:
+        yield from data.deliver(DataLoader(data, batch_size=None, **options))

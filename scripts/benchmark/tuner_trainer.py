@@ -1,4 +1,4 @@
-"""The trainer's side of bench_tuner.py. Each contestant runs it in a process of its own."""
+"""The trainer's side of `bench.py tuner`. Each contestant runs it in a process of its own."""
 
 from __future__ import annotations
 
@@ -10,13 +10,14 @@ from typing import Any
 from unittest.mock import Mock
 
 import numpy as np
-from benchmark.catalogue import BATCH_SIZE, Job
-from benchmark.consumer import _touch_pages
-from benchmark.loaders import mindspore_api
 
 import mdpipe as ds
 from mdpipe._metrics import recorders
 from mdpipe._metrics.window import Window
+
+from .catalogue import BATCH_SIZE, Job
+from .consumer import touch_pages
+from .loaders import mindspore_api
 
 
 @dataclass(frozen=True)
@@ -79,7 +80,7 @@ class Trainer:
             if batch is None:
                 self._epoch += 1
                 continue
-            _touch_pages(batch)
+            touch_pages(batch)
             if self._step_s:
                 time.sleep(self._step_s)
             steps.append((time.perf_counter() - self._began, self._epoch))
