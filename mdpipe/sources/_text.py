@@ -6,13 +6,17 @@ import numbers
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from mdpipe._ops.readers.csv import CsvReader
-from mdpipe._ops.readers.files import DataFile, Path, find_files
+from mdpipe._ops.readers.files import DataFile, Path, absolute, find_files
 from mdpipe._ops.readers.lines import COMPRESSED_SUFFIXES
 from mdpipe._ops.readers.text import JsonlReader, TextReader
-from mdpipe._plan.checks import check_int
+from mdpipe._plan.checks import check_bool, check_int
 from mdpipe.sources._arguments import check_columns, check_encoding, refuse
 from mdpipe.sources._base import BlockSource, Shuffle
+
+_COLUMN_TYPES = {kind.__name__: kind for kind in (np.int32, np.int64, np.uint64, np.float32, np.float64)}
 
 
 def _find(dataset_files: Any, *suffixes: str) -> list[DataFile]:
@@ -31,27 +35,39 @@ def _check_delimiter(delimiter: Any) -> str | None:
     return delimiter
 
 
+def _type_as_name(default: Any) -> Any:
+    """A NumPy number type or dtype as its name, which JSON can hold. Anything else as it is."""
+    kind = default.type if isinstance(default, np.dtype) else default
+    return kind.__name__ if isinstance(kind, type) and kind in _COLUMN_TYPES.values() else default
+
+
 def _kind_of(default: Any) -> type:
+    if isinstance(name := _type_as_name(default), str) and name in _COLUMN_TYPES:
+        return _COLUMN_TYPES[name]
     for base, kind in ((str, str), (numbers.Integral, int), (numbers.Real, float)):
         if isinstance(default, base) and not isinstance(default, bool):
             return kind
-    raise TypeError(f"column_defaults must hold ints, floats and strings, not {default!r}")
+    types = ", ".join(f"np.{each}" for each in _COLUMN_TYPES)
+    raise TypeError(f"column_defaults must hold ints, floats, strings or the types {types}, not {default!r}")
 
 
 class CSVDataset(BlockSource):
     """Rows of CSV files: a path, a glob, a folder, or a list of those.
 
     With no `field_delim`, each file's is found among comma, semicolon and tab. Columns are strings,
-    unless an int or a float at their place in `column_defaults` makes them int32 or float32.
-    With `column_names` the first line is data. `skip_rows` passes over lines at the top of each file.
-    `encoding` is for files that are not Unicode.
+    unless an int or a float at their place in `column_defaults` makes them int32 or float32, or one of the
+    types `np.int64`, `np.uint64` and `np.float64` makes them that. With `column_names` the first line is
+    data. `skip_rows` passes over lines at the top of each file. `encoding` is for files that are not Unicode.
+
+    `quoting=False` reads quotes as ordinary text, and True as CSV's quoting. By default, files with commas
+    or semicolons are quoted, and others are too unless their first rows show that they are not.
     """
 
     def __init__(
         self,
         dataset_files: Path | Sequence[Path],
         field_delim: str | None = None,
-        column_defaults: Sequence[int | float | str] | None = None,
+        column_defaults: Sequence[int | float | str | type | np.dtype[Any]] | None = None,
         column_names: Sequence[str] | None = None,
         num_samples: int | None = None,
         num_parallel_workers: int | None = None,
@@ -62,6 +78,7 @@ class CSVDataset(BlockSource):
         *,
         skip_rows: int = 0,
         encoding: str | None = None,
+        quoting: bool | None = None,
     ) -> None:
         refuse(cache=cache)
         if not isinstance(column_defaults, list | tuple | None):
@@ -73,12 +90,19 @@ class CSVDataset(BlockSource):
             check_columns("column_names", column_names),
             check_int("skip_rows", skip_rows),
             check_encoding(encoding),
+            None if quoting is None else check_bool("quoting", quoting),
         )
         super().__init__(reader, "CsvOp", num_samples, num_parallel_workers, shuffle, num_shards, shard_id)
 
+    def _arguments(self) -> dict[str, Any]:
+        given = super()._arguments()
+        if given.get("column_defaults"):
+            given["column_defaults"] = [_type_as_name(each) for each in given["column_defaults"]]
+        return given
+
 
 class TextFileDataset(BlockSource):
-    """The lines of text files, less empty ones, in the column `text`.
+    """The lines of text files, without the empty ones, in the column `text`.
 
     `dataset_files` is a path, a glob, a folder, or a list of those. `encoding` is for files that are
     not Unicode.
@@ -123,5 +147,7 @@ class JsonlDataset(BlockSource):
         encoding: str | None = None,
     ) -> None:
         files = _find(dataset_files, ".jsonl", ".ndjson", ".json")
-        reader = JsonlReader(files, check_columns("columns", columns), check_encoding(encoding))
+        given = dataset_files if isinstance(dataset_files, list | tuple) else [dataset_files]
+        named = {absolute("dataset_files", each) for each in given}
+        reader = JsonlReader(files, check_columns("columns", columns), check_encoding(encoding), named)
         super().__init__(reader, "JsonlOp", num_samples, num_parallel_workers, shuffle, num_shards, shard_id)

@@ -67,6 +67,7 @@ SAVED = {
     "utf-16 with no mark": lambda text: text.encode("utf-16-le"),
     "utf-16 big-endian": lambda text: text.encode("utf-16-be"),
     "utf-32": lambda text: text.encode("utf-32"),
+    "utf-32 with no mark": lambda text: text.encode("utf-32-be"),
     "crlf": lambda text: text.replace("\n", "\r\n"),
     "cr": lambda text: text.replace("\n", "\r"),
     "no last newline": lambda text: text[:-1],
@@ -144,7 +145,8 @@ def test_files_are_found_by_path_glob_or_folder(tmp_path):
         found(root / "e.csv")
     (root / "e.csv").touch()
     with pytest.raises(ValueError, match=r"e\.csv is empty"):
-        found(root)
+        found(root / "e.csv")
+    assert found(root) == ["a.csv.gz", "b.CSV", "sub/c.csv"]
 
 
 @pytest.mark.parametrize(

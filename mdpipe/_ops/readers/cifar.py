@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import gzip
 import logging
 import os
 import re
 import tarfile
-import zlib
 from collections.abc import Collection
 from dataclasses import dataclass
 
@@ -17,7 +15,7 @@ from numpy.typing import NDArray
 from mdpipe._ops.contracts import Allocate, Values
 from mdpipe._ops.kernels.libraries import opencv
 from mdpipe._ops.readers.array_pickle import load_dict
-from mdpipe._ops.readers.files import DataFile, digest, is_litter
+from mdpipe._ops.readers.files import DataFile, decompressed, digest, is_litter
 from mdpipe._ops.readers.records import (
     HeldRecords,
     Joined,
@@ -104,7 +102,7 @@ def _from_pickle(edition: Edition, name: str, data: bytes) -> HeldRecords:
 
 
 def _in_order(edition: Edition, usage: str, where: str, names: Collection[str]) -> list[str]:
-    """One layout's files, with none missing between them."""
+    """The files to read, of the binary layout if both are there. Refuses a gap in their numbers."""
     if not names:
         stems = [stem for split, stem in edition.first.items() if usage in (split, "all")]
         expected = " or ".join(os.path.join(where, stem + ".bin") for stem in stems)
@@ -122,11 +120,8 @@ def _in_order(edition: Edition, usage: str, where: str, names: Collection[str]) 
 def _from_archive(edition: Edition, usage: str, file: DataFile) -> list[Records]:
     found: dict[str, bytearray] = {}
     try:
-        with file.open() as raw:
-            compressed = raw.read(2) == b"\x1f\x8b"
-            raw.seek(0)
-            # tarfile's own gzip stream never checks the checksum.
-            stream = gzip.GzipFile(fileobj=raw) if compressed else raw
+        # tarfile's own gzip stream never checks the checksum.
+        with file.open() as raw, decompressed(raw) as stream:
             with tarfile.open(fileobj=stream, mode="r|") as archive:
                 for member in archive:
                     name = os.path.basename(member.name)
@@ -140,7 +135,7 @@ def _from_archive(edition: Edition, usage: str, file: DataFile) -> list[Records]
                     found[name] = read_up_to(content, member.size)
             while stream.read(2**20):
                 pass
-    except (tarfile.TarError, EOFError, OSError, ValueError, zlib.error) as error:
+    except Exception as error:  # Each decompressor has its own errors.
         raise ValueError(f"{file.path} is truncated, or is not a {edition.title} archive: {error}") from error
     parts: list[Records] = []
     for name in _in_order(edition, usage, file.path, found):

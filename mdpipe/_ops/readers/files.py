@@ -1,10 +1,12 @@
-"""Finding data files, and noticing when one has changed since its dataset was made."""
+"""Finding and opening data files, and noticing when one has changed since its dataset was made."""
 
 from __future__ import annotations
 
 import glob
 import hashlib
+import logging
 import os
+import re
 import stat
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -13,7 +15,12 @@ from typing import Any, BinaryIO
 Path = str | os.PathLike[str]
 
 _LITTER = {"thumbs.db", "desktop.ini", "__macosx", "@eadir", "icon\r"}
+# What Hugging Face's tools write beside a dataset's parts.
+_METADATA = {"dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json"}
 _SAMPLE_BYTES = 4096
+_LFS_POINTER = re.compile(rb"version https://\S+/spec/v1\r?\n(ext-.*\n)*oid sha256:")
+_LFS_POINTER_BYTES = 1024
+_TEXT_LIKE_BZIP2 = re.compile(rb"BZh(?![1-9](1AY&SY|\x17rE8P))")
 
 
 def is_litter(name: str) -> bool:
@@ -66,6 +73,10 @@ class DataFile:
             raise ValueError(f"{path} cannot be read: permission denied")
         if not status.st_size:
             raise ValueError(f"{path} is empty")
+        if status.st_size < _LFS_POINTER_BYTES:
+            with open(path, "rb") as file:
+                if _LFS_POINTER.match(file.read()):
+                    raise ValueError(f"{path} is a Git LFS pointer, not the data; run `git lfs pull`")
         return cls(path, status.st_size, status.st_mtime_ns, os.uname().nodename)
 
     def check(self) -> None:
@@ -79,7 +90,8 @@ class DataFile:
 
     def open(self) -> BinaryIO:
         self.check()
-        return open(self.path, "rb")
+        # Opened by descriptor, so that xopen sees no name and goes by the content.
+        return open(os.open(self.path, os.O_RDONLY), "rb")
 
     def identity(self) -> str:
         """Covers the name, the size and both ends of the content, but not the folder."""
@@ -87,6 +99,33 @@ class DataFile:
             head = file.read(_SAMPLE_BYTES)
             file.seek(max(0, self.size - _SAMPLE_BYTES))
             return digest(os.path.basename(self.path), self.size, head, file.read())
+
+
+def decompressed(raw: BinaryIO) -> BinaryIO:
+    """The content of a gzip, bzip2, xz or Zstandard file from `DataFile.open`; for any other, `raw` itself.
+
+    Each decompressor raises its own classes of error at damaged data.
+    """
+    from xopen import xopen
+
+    if _TEXT_LIKE_BZIP2.match(os.pread(raw.fileno(), 10, 0)):  # xopen looks at three letters only.
+        return raw
+    return xopen(raw, "rb", threads=0)  # With threads, it would start threads or other programs.
+
+
+def warn_passed_over(paths: list[str], reason: str) -> None:
+    if paths:
+        more = f" and {len(paths) - 3} more" if len(paths) > 3 else ""
+        logging.getLogger("mdpipe").warning("passed over %s%s: %s", ", ".join(paths[:3]), more, reason)
+
+
+def _without(paths: list[str], unwanted: Callable[[str], bool], reason: str) -> list[str]:
+    """Passes over the unwanted files, unless there are no others."""
+    dropped = set(filter(unwanted, paths))
+    if dropped.issuperset(paths):
+        return paths
+    warn_passed_over(sorted(dropped), reason)
+    return [path for path in paths if path not in dropped]
 
 
 def _under(folder: str, wanted: Callable[[str], bool]) -> Iterable[str]:
@@ -111,6 +150,7 @@ def find_files(given: Any, suffixes: tuple[str, ...], packings: tuple[str, ...] 
     """The files meant by a path, a glob, a folder or a list of those, sorted by path.
 
     In a folder, those are the files whose names end in a suffix and then in a packing, such as ".gz".
+    Empty files and Hugging Face's metadata files are passed over with a warning.
     """
     endings = tuple(suffix + packing for suffix in suffixes for packing in packings)
     items = given if isinstance(given, list | tuple) else [given]
@@ -122,7 +162,7 @@ def find_files(given: Any, suffixes: tuple[str, ...], packings: tuple[str, ...] 
         if os.path.lexists(path):
             matches = [path]
         else:
-            # Only the user's own part is a pattern: the working folder's name may hold brackets.
+            # Not `path`: brackets in the working folder's name would be read as a pattern.
             pattern = os.path.expanduser(os.fsdecode(item))
             matches = [os.path.abspath(match) for match in glob.glob(pattern, recursive=True)]
             matches = [match for match in matches if not is_litter(os.path.basename(match))]
@@ -135,4 +175,6 @@ def find_files(given: Any, suffixes: tuple[str, ...], packings: tuple[str, ...] 
         if not found:
             raise ValueError(f"{path} holds no file whose name ends in {', '.join(suffixes)}")
         paths += found
+    paths = _without(paths, lambda path: os.path.basename(path) in _METADATA, "metadata, not rows")
+    paths = _without(paths, lambda path: os.path.isfile(path) and not os.path.getsize(path), "empty")
     return [DataFile.at(path) for path in sorted(paths)]

@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-import gzip
 import math
 import os
 import struct
-import zlib
-from typing import IO, cast
+from typing import IO
 
 import numpy as np
 from numpy.typing import NDArray
 
 from mdpipe._ops.contracts import Allocate, Values
-from mdpipe._ops.readers.files import DataFile, digest
+from mdpipe._ops.readers.files import DataFile, decompressed, digest
 from mdpipe._ops.readers.records import (
     HeldRecords,
     Joined,
@@ -33,7 +31,7 @@ def _find(folder: str, prefix: str, kind: str) -> str | None:
     for suffix in ("", ".gz"):
         for joint in "-.":
             name = f"{prefix}-{kind}{joint}idx{_KINDS[kind]}-ubyte{suffix}"
-            # Some unpackers make a folder of the same name round each file.
+            # Some unpackers put each file in a folder of the same name.
             for path in (os.path.join(folder, name), os.path.join(folder, name, name)):
                 if os.path.lexists(path) and not os.path.isdir(path):
                     return path
@@ -55,10 +53,8 @@ def _read_shape(stream: IO[bytes], dimensions: int) -> tuple[int, ...]:
 def _open_idx(file: DataFile, dimensions: int) -> tuple[Records, tuple[int, ...]]:
     """The records, and the shape of each."""
     try:
-        with file.open() as raw:
-            compressed = raw.read(2) == b"\x1f\x8b"
-            raw.seek(0)
-            stream = cast(IO[bytes], gzip.GzipFile(fileobj=raw)) if compressed else raw
+        with file.open() as raw, decompressed(raw) as stream:
+            compressed = stream is not raw
             shape = _read_shape(stream, dimensions)
             size, offset = math.prod(shape), stream.tell()
             if compressed:
@@ -70,7 +66,7 @@ def _open_idx(file: DataFile, dimensions: int) -> tuple[Records, tuple[int, ...]
                 raise ValueError(
                     f"its header gives the shape {shape}, or {size} bytes, but it holds {amount}"
                 )
-    except (EOFError, OSError, ValueError, zlib.error) as error:
+    except Exception as error:  # Each decompressor has its own errors.
         raise ValueError(f"{file.path} is truncated, or is not an MNIST file: {error}") from error
     if compressed:
         return HeldRecords(file.path, np.frombuffer(data, np.uint8).reshape(shape[0], -1)), shape[1:]

@@ -40,7 +40,7 @@ class HeldRecords:
 
 
 class MappedRecords:
-    """Mapped on first use: a gather from a mapping costs a seventh of one read call a row."""
+    """Memory-mapped on first use, which is about seven times as fast as a read call for each row."""
 
     def __init__(self, file: DataFile, offset: int, count: int, width: int) -> None:
         self.name = file.path
@@ -52,7 +52,7 @@ class MappedRecords:
         return MappedRecords, (self._file, self._offset, self.count, self._width)
 
     def take(self, key: Any) -> NDArray[np.uint8]:
-        """A copy of the records at an index array, or of what a tuple that begins with one selects."""
+        """A copy of `records[key]`, where `key` is an array of indices, or (indices, byte offset)."""
         self._file.check()  # Touching a page past the end of a shrunken file is SIGBUS.
         if self._rows is None:
             with self._file.open() as file:

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import importlib
 import json
 import logging
+import math
 from abc import abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from mdpipe._ops.contracts import Unreadable, Values
 from mdpipe._ops.readers.blocks import FileBlocks
-from mdpipe._ops.readers.files import DataFile
+from mdpipe._ops.readers.files import DataFile, warn_passed_over
 from mdpipe._ops.readers.lines import Piece, TextFile
 
 Parsed = list[Values] | Unreadable
@@ -28,7 +31,7 @@ def gather(
     parse: Callable[[bytes], Any],
     to_columns: Callable[[list[Any]], list[Values]],
 ) -> Iterator[Parsed]:
-    """Parse (line, bytes) records singly: runs of good rows, with an Unreadable for each bad one."""
+    """Parse (line index, bytes) records one by one. Yields columns of good rows, and each bad row alone."""
     rows: list[Any] = []
     for line, record in records:
         try:
@@ -46,6 +49,10 @@ class LineReader(FileBlocks):
     def __init__(self, texts: list[TextFile], options: object = None) -> None:
         super().__init__([text.file for text in texts], [text.num_blocks for text in texts], options)
         self._texts = texts
+
+    def prepare(self) -> None:
+        if any(text.compressed for text in self._texts):
+            importlib.import_module("xopen")
 
     def _pieces(self, number: int, block: int) -> Iterator[Piece]:
         return self._texts[number].pieces(*self._texts[number].span(block))
@@ -98,14 +105,30 @@ def _filled_lines(piece: Piece) -> Iterator[tuple[int, bytes]]:
     return ((number, line) for number, line in enumerate(piece.data.split(b"\n")) if line.strip())
 
 
-_decode_json = json.JSONDecoder().raw_decode
+def _finite_float(text: str) -> float:
+    if math.isinf(value := float(text)):
+        raise ValueError(f"it holds the number {text[:40]}, which does not fit float64")
+    return value
 
 
-def _json_object(line: bytes) -> dict[str, Any]:
+_CHECKED_JSON = json.JSONDecoder(parse_float=_finite_float)
+_PLAIN_JSON = json.JSONDecoder()
+_DIGITS_AS_ZEROS = bytes.maketrans(b"123456789+E", b"0000000000e")
+
+
+def _decoder_for(data: bytes) -> json.JSONDecoder:
+    """Where floats are many, one search for a number that could overflow is cheaper than checking each."""
+    if data.count(b".", 0, 4096) < 100:
+        return _CHECKED_JSON
+    shapes = data.translate(_DIGITS_AS_ZEROS)
+    return _CHECKED_JSON if b"0e000" in shapes or b"0" * 200 in shapes else _PLAIN_JSON
+
+
+def _json_object(line: bytes, decoder: json.JSONDecoder = _PLAIN_JSON) -> dict[str, Any]:
     # Arrow's JSON reader gives a column one type, which would make a value depend on its neighbours.
     text = line.strip().decode()
     try:
-        value, end = _decode_json(text)
+        value, end = decoder.raw_decode(text)
     except json.JSONDecodeError as error:
         raise ValueError(f"it is not one JSON value: {error.msg} (character {error.pos + 1})") from None
     except RecursionError:
@@ -131,7 +154,9 @@ def _first_fields(texts: list[TextFile]) -> dict[str, None]:
     """The fields of the first rows of the first files, in order of appearance."""
     fields: dict[str, None] = {}
     problem = None
-    for text in texts[:_SAMPLED_FILES]:
+    for count, text in enumerate(texts):
+        if count >= _SAMPLED_FILES and (fields or problem):
+            break
         piece = text.head(_SAMPLED_BYTES)
         if piece.data.lstrip().startswith(b"["):
             raise text.error(
@@ -149,14 +174,58 @@ def _first_fields(texts: list[TextFile]) -> dict[str, None]:
     return fields
 
 
+def _document_keys(text: TextFile) -> set[str] | None:
+    """None unless the file is one JSON document. If that could also be one row, its keys; else no keys."""
+    data = text.head(_SAMPLED_BYTES).data.strip()
+    if data.startswith((b"[", b"{\n")):
+        return set()
+    try:
+        keys = set(_json_object(data))
+    except ValueError:
+        return None
+    if b"\n" in data:
+        return set()
+    return keys if len(data) < _SAMPLED_BYTES - 1 else None  # More rows may follow so long a one.
+
+
+def _without_documents(texts: list[TextFile], named: Collection[str]) -> list[TextFile]:
+    """Passes over .json files that describe the parts beside them, unless the user named them."""
+    suspects = (text for text in texts if text.file.path.lower().endswith(".json"))
+    documents = {text: _document_keys(text) for text in suspects if text.file.path not in named}
+    parts = [text for text in texts if documents.get(text) is None]
+    if len(parts) == len(texts):
+        return texts
+    # A part can have a single row, but then it shares most of its fields with the other parts.
+    parts = [text for text in parts if text.head().data.strip()] if any(documents.values()) else parts
+    fields = _first_fields(parts).keys() if parts else None
+    dropped = {
+        text
+        for text, keys in documents.items()
+        if keys is not None and (not keys or (fields is not None and 2 * len(keys & fields) < len(keys)))
+    }
+    if len(dropped) == len(texts):
+        return texts
+    warn_passed_over(sorted(text.file.path for text in dropped), "a JSON document, not rows like the others")
+    return [text for text in texts if text not in dropped]
+
+
 class JsonlReader(LineReader):
-    def __init__(self, files: list[DataFile], columns: Sequence[str] | None, encoding: str | None) -> None:
-        super().__init__([TextFile(file, encoding) for file in files], (encoding, columns is None))
+    def __init__(
+        self,
+        files: list[DataFile],
+        columns: Sequence[str] | None,
+        encoding: str | None,
+        named: Collection[str] = (),
+    ) -> None:
+        """`named` has the paths that the user gave one by one, and not by a folder or a glob."""
+        texts = _without_documents([TextFile(file, encoding) for file in files], named)
+        super().__init__(texts, (encoding, columns is None))
         fields = _first_fields(self._texts)
         self.columns = tuple(fields if columns is None else columns)
         self._known = frozenset(fields) if columns is None else None
         if unseen := [name for name in self.columns if name not in fields]:
-            message = f"the first rows of {files[0].path} have no field {unseen}; they have {list(fields)}"
+            path = texts[0].file.path
+            message = f"the first rows of {path} have no field {unseen}; they have {list(fields)}"
             if len(unseen) == len(self.columns):
                 raise ValueError(message)
             logging.getLogger("mdpipe").warning("%s", message)
@@ -164,8 +233,8 @@ class JsonlReader(LineReader):
     def _count(self, number: int, piece: Piece) -> int:
         return sum(1 for _ in _filled_lines(piece))
 
-    def _row(self, line: bytes) -> dict[str, Any]:
-        row = _json_object(line)
+    def _row(self, decoder: json.JSONDecoder, line: bytes) -> dict[str, Any]:
+        row = _json_object(line, decoder)
         if self._known is not None and not self._known.issuperset(row):
             late = [name for name in row if name not in self._known]
             raise ValueError(
@@ -177,4 +246,5 @@ class JsonlReader(LineReader):
         return [_dense_if_alike([row.get(name) for row in rows]) for name in self.columns]
 
     def _parse(self, number: int, piece: Piece) -> Iterator[Parsed]:
-        return gather(self._texts[number], piece, _filled_lines(piece), self._row, self._columns)
+        parse = partial(self._row, _decoder_for(piece.data))
+        return gather(self._texts[number], piece, _filled_lines(piece), parse, self._columns)
