@@ -5,12 +5,14 @@ from __future__ import annotations
 import enum
 import os
 from dataclasses import replace
+from logging import WARNING
 from typing import TYPE_CHECKING, Any
 
 from mdpipe._ops import draws
 from mdpipe._plan.checks import check_bool, check_choice, check_int, check_number
 from mdpipe._plan.graph import MAX_DEPTH, MAX_WORKERS, Settings
 from mdpipe._runtime import log, ranks
+from mdpipe._transport import segment
 
 if TYPE_CHECKING:
     from mdpipe._tune import saved
@@ -30,6 +32,7 @@ class ErrorSamplesMode(enum.IntEnum):
 _settings = Settings()
 _autotune: bool | None = None  # None: MDPIPE_AUTOTUNE decides
 _loaded: saved.Saved | None = None
+_warned_of_host = False
 _without_effect = {"shared_mem": True, "watchdog": True, "numa": False}
 
 
@@ -45,14 +48,26 @@ def _switch(name: str) -> bool:
     return value in ("1", "true", "on", "yes")
 
 
+def _local_ranks() -> int:
+    global _warned_of_host
+    share = ranks.host_share()
+    if share.assumed and None in (_settings.cpu_budget, _settings.memory_budget) and not _warned_of_host:
+        _warned_of_host = True
+        log.log(
+            WARNING,
+            f"The launcher does not say how many ranks share this host, so the budget of cores and memory "
+            f"assumes {share.ranks}. Set LOCAL_WORLD_SIZE to their number",
+        )
+    return share.ranks
+
+
 def _snapshot() -> Settings:
-    log.asked_level()
-    launch = ranks.detect()
+    log.asked_level()  # a bad MDPIPE_LOG is refused before anything starts
     return replace(
         _settings,
         autotune=get_enable_autotune(),
-        local_ranks=launch.local_ranks if launch else 1,
-        portable=_switch("MDPIPE_PORTABLE") or not hasattr(os, "memfd_create"),
+        local_ranks=_local_ranks(),
+        portable=_switch("MDPIPE_PORTABLE") or not segment.HAS_MEMFD,
     )
 
 

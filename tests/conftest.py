@@ -6,6 +6,7 @@ import pytest
 from support import leftovers, wait_until
 
 import mdpipe as ds
+from mdpipe._runtime.launchers import LAUNCHERS
 
 
 def pytest_configure():
@@ -15,18 +16,13 @@ def pytest_configure():
 
 @pytest.fixture(autouse=True)
 def fresh_config(monkeypatch):
-    for name in (
-        "MDPIPE_AUTOTUNE",
-        "MDPIPE_LOG",
-        "RANK",
-        "WORLD_SIZE",
-        "SLURM_PROCID",
-        "OMPI_COMM_WORLD_RANK",
-    ):
+    of_launchers = [name for launcher in LAUNCHERS for name in launcher[:2]]
+    for name in ("MDPIPE_AUTOTUNE", "MDPIPE_LOG", "LOCAL_RANK", "LOCAL_WORLD_SIZE", *of_launchers):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setattr(ds.config, "_settings", ds.config.Settings())
     monkeypatch.setattr(ds.config, "_autotune", None)
     monkeypatch.setattr(ds.config, "_loaded", None)
+    monkeypatch.setattr(ds.config, "_warned_of_host", False)
 
 
 @pytest.fixture(autouse=True)

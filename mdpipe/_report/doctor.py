@@ -48,10 +48,13 @@ def examine(version: str, portable: bool) -> Iterator[Finding]:
 
 
 def _budgets() -> Iterator[Finding]:
-    launch = ranks.detect()
-    budget = limits.detect(None, None, launch.local_ranks if launch else 1)
-    if launch:
-        yield Finding("Rank", f"{launch.rank} of {launch.world_size}; {launch.local_ranks} share this host")
+    launch, share = ranks.detect(), ranks.host_share()
+    budget = limits.detect(None, None, share.ranks)
+    if doubt := ranks.doubt():
+        yield Finding("Rank", f"cannot be told: {doubt}")
+    elif launch:
+        sharing = f"{share.ranks} {'are assumed to ' * share.assumed}share this host"
+        yield Finding("Rank", f"{launch.rank} of {launch.world_size}; {sharing}")
     yield Finding("CPU budget", f"{budget.cores:.3g} cores; the host has {os.cpu_count()}")
     host = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     yield Finding("Memory budget", f"{show_bytes(budget.memory_bytes)}; the host has {show_bytes(host)}")

@@ -18,14 +18,23 @@ _RESERVED_DESCRIPTORS = 64
 
 
 def detect(
-    cpu_budget: float | None, memory_budget: int | None, local_ranks: int = 1, root: str = "/"
+    cpu_budget: float | None,
+    memory_budget: int | None,
+    local_ranks: int = 1,
+    root: str = "/",
+    host_cores: int | None = None,
 ) -> Budget:
-    """This rank's budget. A budget that the user set is the rank's own, within what the machine grants."""
+    """This rank's budget. A budget that the user set is the rank's own, within what the machine grants.
+
+    `host_cores` is the trainer's `ranks.host_cores()`. By default, this process is taken for the trainer.
+    """
     groups = list(_cgroups(root))
     quota = min([math.inf, *(_quota(folder) for name, folder in groups if name in ("", "cpu"))])
-    cores, launch = min(_allowed_cores(), quota), ranks.detect()
-    # Slurm and Open MPI may have bound this rank to its share already, which must not be divided again.
-    share = min(cores, min(max(cores, (launch and launch.host_cores) or 0), quota) / local_ranks)
+    cores = min(_allowed_cores(), quota)
+    if host_cores is None:
+        host_cores = ranks.host_cores() if local_ranks > 1 else 0
+    # This rank may be bound to its share already, so it is the cores of all ranks that are divided.
+    share = min(cores, min(max(cores, host_cores), quota) / local_ranks)
     memory: float = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     tasks = _soft_limit(resource.RLIMIT_NPROC) / 2  # it counts all of the user's threads
     for name, folder in groups:

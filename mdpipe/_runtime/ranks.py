@@ -1,71 +1,146 @@
-"""This process's place in a job, as its launcher states it in the environment."""
+"""This process's place in a job, and how many ranks share its host. It imports no framework."""
 
 from __future__ import annotations
 
 import os
-import re
-from collections.abc import Iterator
-from typing import NamedTuple
+import sys
+from contextlib import suppress
+from typing import Any, NamedTuple
 
-# Innermost first: torchrun may run under mpirun or srun, and mpirun starts its daemons with srun.
-# Slurm's size is the step's: a batch script has SLURM_PROCID and SLURM_NTASKS too, but runs once.
-_VARIABLES = (
-    ("RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"),
-    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE"),
-    ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_STEP_TASKS_PER_NODE"),
-)
+from mdpipe._runtime.launchers import SLURM, TORCHRUN, Statement, is_loopback, number, statements
+
+_USUAL_LOCAL_RANKS = 8  # accelerators in a host, and msrun's default
 
 
 class Launch(NamedTuple):
     rank: int
     world_size: int
-    local_ranks: int  # that share this host's budget
-    host_cores: int | None = None  # of all local ranks, where the launcher may bind each to a part
+
+
+class HostShare(NamedTuple):
+    ranks: int  # that share this host's budget
+    assumed: bool = False  # nothing says how many there are
 
 
 def detect(strict: bool = False) -> Launch | None:
-    """Variables that make no sense are an error if `strict`, and are otherwise passed over."""
-    launches = list(_launches(strict))
-    if not launches:
-        return None
-    # A script that sets RANK and WORLD_SIZE from its launcher's variables may leave out the local size.
-    rank, size = launches[0][:2]
-    local = next((each for each in launches if each.world_size == size and each.local_ranks), None)
-    return Launch(rank, size, *local[2:]) if local else Launch(rank, size, 1)
+    """A framework's own group wins, since a launcher may have started one task that started the ranks.
+
+    Variables that make no sense are an error if `strict`, and are otherwise passed over.
+    """
+    return _group() or _from_environment(list(statements(strict)))
 
 
-def _launches(strict: bool) -> Iterator[Launch]:
-    for names in _VARIABLES:
-        if names[0] not in os.environ or names[1] not in os.environ:
-            continue
-        slurm = names[0].startswith("SLURM")
-        rank, size = _number(names[0]), _number(names[1])
-        if rank is not None and size is not None and rank < size:
-            local = _tasks_on_node(os.environ.get(names[2], "")) if slurm else _number(names[2])
-            yield Launch(rank, size, local or 0, None if names[0] == "RANK" else _host_cores())
-        elif strict:
-            found = " and ".join(f"{name}={os.environ[name]!r}" for name in names[:2])
-            raise ValueError(f"{found} must be a rank, counted from 0, and the number of ranks")
+def _loaded(module: str, name: str) -> Any:
+    """None unless the user has imported the module."""
+    return getattr(sys.modules.get(module), name, None)
 
 
-def _number(name: str) -> int | None:
-    text = os.environ.get(name, "").strip()
-    return int(text) if text.isdecimal() else None
-
-
-def _tasks_on_node(counts: str) -> int | None:
-    """Slurm writes "2(x3),1" for three nodes with two tasks each and a fourth with one."""
-    node = _number("SLURM_NODEID") or 0
-    for tasks, nodes in re.findall(r"(\d+)(?:\(x(\d+)\))?", counts):
-        node -= int(nodes or 1)
-        if node < 0:
-            return int(tasks)
+def _group() -> Launch | None:
+    if (started := _loaded("torch.distributed", "is_initialized")) and started():
+        group = sys.modules["torch.distributed"]
+        return Launch(group.get_rank(), group.get_world_size())
+    # The public jax.process_index() would start JAX's back ends.
+    if (state := _loaded("jax._src.distributed", "global_state")) and state.client is not None:
+        return Launch(state.process_id, state.num_processes)
+    if getattr(_loaded("mindspore.communication", "GlobalComm"), "INITED", False):
+        group = sys.modules["mindspore.communication"]
+        return Launch(group.get_rank(), group.get_group_size())
     return None
 
 
-def _host_cores() -> int | None:
-    """Outside Slurm, the first process of the host or the container shows which cores there are."""
+def _from_environment(said: list[Statement]) -> Launch | None:
+    complete = [Launch(each.rank, each.size) for each in said if each.rank is not None and each.size]
+    size, local_rank = number("WORLD_SIZE"), number("LOCAL_RANK")
+    if size and local_rank is not None and local_rank < size and all(size != n for _, n in complete):
+        # Lightning's own launch sets no RANK. On the first host, that is the local rank.
+        node = number("NODE_RANK", "GROUP_RANK")
+        if node == 0 or (node is None and is_loopback(os.environ.get("MASTER_ADDR"))):
+            return Launch(local_rank, size)
+    return next(iter(complete), None)
+
+
+def doubt() -> str | None:
+    """Why `detect` may be wrong: a launcher is recognised, and its ranks are not the ones that were found."""
+    said, group = list(statements()), _group()
+    if group is not None:
+        larger = next((each for each in said if (each.size or 0) > group.world_size), None)
+        return larger and f"the process group has {group.world_size} ranks, and the launcher {larger.size}"
+    found = _from_environment(said)
+    for launcher, rank, size, _ in said:
+        if rank is not None and size is not None:
+            break
+        if size is None and found is None:
+            return f"{launcher.rank} is set, and {launcher.size} does not give the number of ranks"
+        if size is not None and size != (found.world_size if found else 1):
+            return f"there are {size} ranks, and {launcher.rank} does not say which one this is"
+    if found is None and number("LOCAL_RANK"):
+        return "LOCAL_RANK is set, and RANK and WORLD_SIZE are not"
+    return None
+
+
+def host_share() -> HostShare:
+    said, launch = list(statements()), detect()
+    if launch is None:  # the launcher may still know its own host, as PALS does
+        return HostShare(next((each.local_size for each in said if each.local_size), 1))
+    size = launch.world_size
+    if (given := number("LOCAL_WORLD_SIZE")) and number("WORLD_SIZE") in (None, size):
+        return HostShare(given)
+    for each in said:
+        # Tasks of a smaller launch have each started their part of the ranks.
+        if each.local_size and (each.size or size) <= size:
+            return HostShare(-(-each.local_size * size // (each.size or size)))
+    if size == 1 or any(map(is_loopback, _meeting_points())):
+        return HostShare(size)
+    node, local_rank = number("NODE_RANK", "GROUP_RANK"), number("LOCAL_RANK")
+    if node and local_rank is not None and launch.rank - local_rank >= node:
+        return HostShare((launch.rank - local_rank) // node)
+    # With no sign of several ranks on a host, each is likely to have a machine or a container of its own.
+    parent = _loaded("multiprocessing", "parent_process")
+    several = local_rank is not None or "RANK_ID" in os.environ or (parent and parent())
+    return HostShare(min(size, _USUAL_LOCAL_RANKS) if several else 1, assumed=True)
+
+
+def _meeting_points() -> list[str | None]:
+    """Where the ranks find each other. If that is a loopback address, they are all on this host."""
+    addresses = [os.environ.get("MASTER_ADDR"), os.environ.get("MS_SCHED_HOST")]
+    addresses.append(getattr(_loaded("jax._src.distributed", "global_state"), "coordinator_address", None))
+    if default_store := _loaded("torch.distributed.distributed_c10d", "_get_default_store"):
+        with suppress(ValueError, RuntimeError):  # there is no group
+            store = default_store()
+            while hasattr(store, "underlying_store"):
+                store = store.underlying_store
+            addresses.append(getattr(store, "host", None))
+    return addresses
+
+
+def host_cores() -> int:
+    """The cores that this host's ranks have between them, before each was bound to a part. 0: not known."""
+    said = [each for each in statements() if each.complete]
+    if not said:
+        return _launcher_cores(None)
+    launcher, rank, size, local_size = said[0]
+    # Slurm counts the cores of all its tasks. A torchrun inside one task has only that task's.
+    one_rank_a_task = any(each.launcher is SLURM and each.size == size for each in said)
+    if (cores := number("SLURM_CPUS_ON_NODE")) and (
+        one_rank_a_task or launcher is not TORCHRUN or not local_size
+    ):
+        return cores
+    return _launcher_cores(launcher.rank if detect() == (rank, size) else None)
+
+
+def _launcher_cores(rank_variable: str | None) -> int:
+    """The launcher is the nearest ancestor that was not itself started as this rank, as a wrapper is."""
+    import psutil
+
     try:
-        return _number("SLURM_CPUS_ON_NODE") or len(os.sched_getaffinity(1))
-    except (AttributeError, OSError):
-        return None
+        ancestors = psutil.Process().parents()
+        if "RANK" not in os.environ and "NODE_RANK" in os.environ and number("LOCAL_RANK"):
+            ancestors = ancestors[1:]  # in Lightning's own launch, the parent is the host's first rank
+        for process in ancestors:
+            with suppress(psutil.AccessDenied):  # another user's, such as a scheduler's daemon
+                if rank_variable and process.environ().get(rank_variable) == os.environ[rank_variable]:
+                    continue
+            return len(os.sched_getaffinity(process.pid))
+    except (psutil.Error, OSError, AttributeError):  # macOS has no affinity
+        pass
+    return 0

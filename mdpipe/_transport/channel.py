@@ -1,18 +1,24 @@
 """Messages between two of our processes, over one end of a socket pair that has no address.
 
 A frame is a uint32 length and a pickle. Descriptors travel beside the frame that they belong to.
+
+macOS may empty a socket that is in flight once its sender has closed it (bpo-14669). There, and with
+MDPIPE_PORTABLE=1, a sender keeps its descriptors open until the receiver acknowledges them.
 """
 
 from __future__ import annotations
 
 import array
+import errno
 import os
 import pickle
 import select
 import socket
+import sys
 import time
 from collections import deque
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 _READ_BYTES = 1 << 16
@@ -21,6 +27,23 @@ _MAX_FDS = 16
 _QUIET = int(getattr(socket, "MSG_NOSIGNAL", 0))  # the host may have restored SIGPIPE's default
 _DONT_WAIT, _TRUNCATED = int(socket.MSG_DONTWAIT), int(socket.MSG_CTRUNC)
 _RIGHTS_BYTES = socket.CMSG_SPACE(4 * _MAX_FDS)
+# The codes of frames that are the channel's own.
+_ACK, _ACK_BY_FRAME, _ACK_BY_PIPE = -1, -2, -3
+
+
+def _framed(code: int, fields: tuple[Any, ...] = ()) -> bytes:
+    data = pickle.dumps((code, fields), 5)
+    return len(data).to_bytes(4, "little") + data
+
+
+def _needs_acks() -> bool:
+    portable = os.environ.get("MDPIPE_PORTABLE", "").strip().lower() in ("1", "true", "on", "yes")
+    return portable or sys.platform != "linux"
+
+
+def _close_all(fds: Sequence[int]) -> None:
+    for fd in fds:
+        os.close(fd)
 
 
 class Closed(Exception):
@@ -35,7 +58,10 @@ def pair() -> tuple[socket.socket, socket.socket]:
 
 
 class Channel:
-    """Messages are named tuples of the classes given; both ends must list the same ones."""
+    """Messages are named tuples of the classes given; both ends must list the same ones.
+
+    An end either waits, in `send` and `receive`, or never does, with `post` and `poll`.
+    """
 
     def __init__(self, sock: socket.socket, classes: Sequence[type], carries_fds: bool = False) -> None:
         self.socket = sock
@@ -46,20 +72,43 @@ class Channel:
         self._received = bytearray()
         self._messages: deque[Any] = deque()
         self._unsent: deque[tuple[memoryview, list[int]]] = deque()
-
-    def _frame(self, message: Any) -> bytes:
-        data = pickle.dumps((self._codes[type(message)], message[:]), 5)
-        return len(data).to_bytes(4, "little") + data
+        self._unacknowledged: deque[list[int]] = deque()
+        self._blocking = True
 
     def _send(self, data: bytes | memoryview, fds: Sequence[int], flags: int) -> int:
         if not fds:
             return self.socket.send(data, flags | _QUIET)
         rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", fds))]
-        return self.socket.sendmsg([data], rights, flags | _QUIET)
+        while True:
+            try:
+                return self.socket.sendmsg([data], rights, flags | _QUIET)
+            except OSError as error:
+                if error.errno != errno.EMSGSIZE:  # how macOS says that the descriptors do not fit yet
+                    raise
+                if not self._blocking:
+                    raise BlockingIOError from None
+            poller = select.poll()
+            poller.register(self.socket, select.POLLOUT)
+            poller.poll()
 
     def send(self, message: Any, fds: Sequence[int] = ()) -> None:
-        """Blocks until it is sent. A peer that has gone shows at the next read, after its last words."""
-        frame = self._frame(message)
+        """Blocks until it is sent. If the peer has gone, a read says so, once its messages are read."""
+        frame = _framed(self._codes[type(message)], message[:])
+        if not fds or not _needs_acks():
+            self._send_all(frame, fds)
+            return
+        # The answer comes through a pipe, so that waiting for it takes no message off the socket.
+        answer, theirs = os.pipe()
+        try:
+            try:
+                self._send_all(frame + _framed(_ACK_BY_PIPE), [*fds, theirs])
+            finally:
+                os.close(theirs)
+            os.read(answer, 1)  # empty if the peer has gone
+        finally:
+            os.close(answer)
+
+    def _send_all(self, frame: bytes, fds: Sequence[int]) -> None:
         try:
             sent = self._send(frame, fds, 0)
             if sent < len(frame):
@@ -69,7 +118,10 @@ class Channel:
 
     def post(self, message: Any, fds: Sequence[int] = ()) -> bool:
         """Never blocks. False means that `flush` must be called when the socket is writable."""
-        frame, sent = self._frame(message), 0
+        if self._blocking:  # on a blocking socket, macOS ignores MSG_DONTWAIT when it sends
+            self._blocking = False
+            self.socket.setblocking(False)
+        frame, sent = _framed(self._codes[type(message)], message[:]), 0
         if not fds and not self._unsent:
             try:
                 sent = self.socket.send(frame, _DONT_WAIT | _QUIET)
@@ -77,6 +129,8 @@ class Channel:
                 pass
             if sent == len(frame):
                 return True
+        elif fds and _needs_acks():
+            frame += _framed(_ACK_BY_FRAME)
         self._unsent.append((memoryview(frame)[sent:], [os.dup(fd) for fd in fds]))
         return self.flush()
 
@@ -89,8 +143,10 @@ class Channel:
                 return False
             except ConnectionError:
                 sent = len(data)
-            for fd in fds:
-                os.close(fd)
+            if fds and _needs_acks():
+                self._unacknowledged.append(fds)
+            else:
+                _close_all(fds)
             if sent < len(data):
                 self._unsent[0] = data[sent:], []
             else:
@@ -126,7 +182,17 @@ class Channel:
 
     def _parse(self, data: bytes | bytearray) -> None:
         code, fields = pickle.loads(data)
-        self._messages.append(tuple.__new__(self._classes[code], fields))
+        if code >= 0:
+            self._messages.append(tuple.__new__(self._classes[code], fields))
+        elif code == _ACK:
+            _close_all(self._unacknowledged.popleft())
+        elif code == _ACK_BY_FRAME:
+            self._send_all(_framed(_ACK), ())
+        else:
+            answer = self.fds.pop()  # the last one, since its sender is still waiting
+            with suppress(BrokenPipeError):
+                os.write(answer, b"\0")
+            os.close(answer)
 
     def receive(self) -> Any:
         while not self._messages:
@@ -151,7 +217,8 @@ class Channel:
 
     def close(self) -> None:
         self.socket.close()
-        for fd in [*self.fds, *(fd for _, fds in self._unsent for fd in fds)]:
-            os.close(fd)
+        for fds in (self.fds, *(fds for _, fds in self._unsent), *self._unacknowledged):
+            _close_all(fds)
         self.fds.clear()
         self._unsent.clear()
+        self._unacknowledged.clear()

@@ -88,7 +88,8 @@ class Lease:
     __slots__ = ("__del__",)
 
     def __init__(self, number: int, ended: Callable[[int], None]) -> None:
-        self.__del__ = partial(ended, number)  # no Python code, in which a Ctrl-C would be swallowed
+        # A built-in, because a Ctrl-C that arrives inside a __del__ written in Python is lost.
+        self.__del__ = partial(ended, number)
 
 
 class _Leased:
@@ -101,7 +102,8 @@ class _Leased:
         self.__array_interface__ = pages.__array_interface__
 
 
-# A fork of the trainer holds no lease, so the slots of its batches would be reused under it. It gets copies.
+# A forked child's leases never reach the supervisor, which would reuse the slots of batches that the child
+# still reads. So at a fork, the child's view of each leased slot is replaced by a private copy.
 _lent: dict[int, _Pages] = {}
 _for_child = threading.local()
 

@@ -1,8 +1,8 @@
 """The shared file that holds all of a pipeline's rings. It has no name, so it cannot be left behind.
 
-It begins with the board, where each worker shows the row that it is on. Slots follow.
-Linux uses a memfd, which a small /dev/shm does not limit. Elsewhere it is an unlinked temporary file
-whose slots are written out before use, so that a full disk is an error and not a SIGBUS.
+It begins with the board, a table in which each worker has a seat of 64 bytes that shows the row it is on.
+Slots follow. Linux uses a memfd, which a small /dev/shm does not limit. Elsewhere it is an unlinked
+temporary file whose slots are written out before use, so that a full disk is an error and not a SIGBUS.
 """
 
 from __future__ import annotations
@@ -21,6 +21,9 @@ TRAINER_SEAT = 0
 BOARD_BYTES = SEAT_BYTES * SEATS
 
 libc = ctypes.CDLL(None, use_errno=True)
+# Not os.memfd_create: a Python that was built against an old libc, such as conda-forge's, lacks it.
+HAS_MEMFD = hasattr(libc, "memfd_create")
+_MFD_CLOEXEC = 1
 _PUNCH_KEEPING_SIZE = 3  # FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE
 _F_PUNCHHOLE = 99  # macOS
 
@@ -31,14 +34,17 @@ class File:
     __slots__ = ("__del__", "close", "fd")
 
     def __init__(self, name: str, portable: bool) -> None:
-        if portable or not hasattr(os, "memfd_create"):
+        if portable or not HAS_MEMFD:
             import tempfile
 
             with tempfile.TemporaryFile(prefix=name) as file:
                 self.fd = os.dup(file.fileno())
         else:
-            self.fd = os.memfd_create(name)
-        self.__del__ = self.close = io.FileIO(self.fd).close  # no Python code, which would swallow a Ctrl-C
+            self.fd = libc.memfd_create(name.encode(), _MFD_CLOEXEC)
+            if self.fd < 0:
+                raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+        # A built-in, because a Ctrl-C that arrives inside a __del__ written in Python is lost.
+        self.__del__ = self.close = io.FileIO(self.fd).close
         os.fchmod(self.fd, 0o600)
 
 
@@ -49,7 +55,7 @@ def create(portable: bool) -> File:
 
 
 def reserve(fd: int, offset: int, size: int, portable: bool) -> None:
-    if portable or not hasattr(os, "memfd_create"):
+    if portable or not HAS_MEMFD:
         zeros = memoryview(bytes(min(size, 1 << 20)))
         end = offset + size
         while offset < end:

@@ -1,7 +1,8 @@
 """Going on from a position that another rank saved, perhaps in a job of another size.
 
-Shards stride one order, so on N ranks with batches of b, step k holds places k * N * b and onward. A
-row's draws depend on its place alone. Both stay the same as long as N * b does.
+Each of N shards takes every Nth row of one shared order. So with batches of b, the ranks' step k covers the
+N * b rows from place k * N * b of that order. A row's random draws depend on its place alone. The rows of
+a step and their draws therefore stay the same as long as N * b does.
 """
 
 from __future__ import annotations
@@ -52,8 +53,8 @@ def _check_indexed(root: Node, plan: Plan) -> None:
         own = "; give each rank the state that it saved"
         if node.exact and not placed.exact:
             raise ValueError(f"ErrorSamplesMode.SKIP moves the rows of {placed.name} within each shard{own}")
-        blind = node.kind is not Kind.SEQUENCE or isinstance(node.op, ShuffleOp)
-        if not node.exact or node.fed or node.stateful or not blind:
+        ignores_values = node.kind is not Kind.SEQUENCE or isinstance(node.op, ShuffleOp)
+        if not node.exact or node.fed or node.stateful or not ignores_values:
             raise ValueError(f"the position of {placed.name} depends on the shard's own rows{own}")
 
 

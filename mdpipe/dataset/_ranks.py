@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from dataclasses import replace
 from logging import WARNING
 from typing import Any
@@ -52,12 +51,14 @@ def shard(
 
 
 def _from_launcher() -> tuple[int, int]:
-    if launch := ranks.detect(strict=True):
-        return launch.world_size, launch.rank
-    group = sys.modules.get("torch.distributed")  # torch.multiprocessing.spawn sets no variables
-    if group is not None and group.is_available() and group.is_initialized():
-        return group.get_world_size(), group.get_rank()
-    return 1, 0
+    rank, size = ranks.detect(strict=True) or (0, 1)
+    if doubt := ranks.doubt():
+        log(
+            WARNING,
+            f"shard() cannot be sure of this job's ranks, and takes shard {rank} of {size}: {doubt}. "
+            "Call it after the process group has started, or give it num_shards and shard_id",
+        )
+    return size, rank
 
 
 def _sharded_op(source: Node, place: dict[str, Any]) -> Any:
@@ -120,7 +121,10 @@ def _check_passable(node: Node) -> None:
 
 
 def _dealing(node: Node) -> tuple[bool, float] | None:
-    """Equal for inputs whose shards hold the same places: whether they are runs, and the rows in all."""
+    """How an input is divided: whether in runs (files) or in strides, and how many rows it has.
+
+    Two inputs stay paired after sharding if this is the same for both. None means that it is not known.
+    """
     plain = _narrowed(node)
     if plain is None or (rows := _tree.length(plain)) is None:
         return None
@@ -131,7 +135,10 @@ def _dealing(node: Node) -> tuple[bool, float] | None:
 
 
 def own_draws(node: Node) -> Node:
-    """If ranks shared a mix's draws, each step would be of one dataset. One that ends must share them."""
+    """Let each rank of an endless mix draw its own inputs, so that a global batch is mixed too.
+
+    A mix that ends keeps the same draws on all ranks, so that they all end at the same step.
+    """
     if not isinstance(node.op, MixOp) or _tree.length(node) != ENDLESS:
         return node
     return replace(node, op=replace(node.op, shard_id=max(shard[1] for shard in _tree.shards(node))))
@@ -139,6 +146,9 @@ def own_draws(node: Node) -> Node:
 
 def warn_of_unequal_steps(root: Node, settings: Settings) -> None:
     """A rank that runs out of steps first leaves the others waiting for it in an all-reduce."""
+    _warn_of_early_shard(root)
+    if _tree.steps_per_epoch(root):
+        return
     shards = [shard for shard in _tree.shards(root) if shard[0] > 1]
     if shards and not any(exact for _, _, exact in shards) and (cause := _unequal(root, settings)):
         log(
@@ -146,6 +156,26 @@ def warn_of_unequal_steps(root: Node, settings: Settings) -> None:
             f"The ranks may get different numbers of steps, which hangs distributed training: {cause}. "
             "Give each the same with shard(steps_per_epoch=...), or pass exact=True if they need not agree",
         )
+
+
+def _warn_of_early_shard(root: Node) -> None:
+    """`shard()` may have run before the job had ranks, as at the top of a script that Lightning launches."""
+    launch = ranks.detect()
+    sources = [node for node in root.walk() if not node.inputs]
+    for source, (count, number, _) in zip(sources, _tree.shards(root)):
+        if launch and launch != (number, count) and _asked_launcher(source):
+            log(
+                WARNING,
+                f"shard() took shard {number} of {count}, and this process has since become rank "
+                f"{launch.rank} of {launch.world_size}, so the ranks' rows overlap or some are left out. "
+                "Call shard() after the process group has started: under Lightning, in train_dataloader()",
+            )
+            return
+
+
+def _asked_launcher(source: Node) -> bool:
+    changes = source.params.get("changes", ())
+    return any(change == "shard" and "num_shards" not in given for change, given in changes)
 
 
 def _unequal(node: Node, settings: Settings) -> str | None:

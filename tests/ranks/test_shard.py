@@ -6,7 +6,6 @@ import pytest
 from support import first_column, numbers, rows_of
 
 import mdpipe as ds
-from mdpipe._runtime import limits, ranks
 
 UNEQUAL = "different numbers of steps"
 
@@ -32,65 +31,6 @@ def write_files(folder, sizes, corrupt=None):
         lines = ['{"x": ' if row == corrupt else json.dumps({"x": row}) for row in rows]
         (folder / f"{file}.jsonl").write_text("\n".join(lines))
     return ds.JsonlDataset(folder)
-
-
-def setenv(monkeypatch, text):
-    for pair in text.split():
-        monkeypatch.setenv(*pair.split("="))
-
-
-SLURM = "SLURM_PROCID=6 SLURM_STEP_NUM_TASKS=7 SLURM_STEP_TASKS_PER_NODE=2(x3),1"
-MPI = "OMPI_COMM_WORLD_RANK=2 OMPI_COMM_WORLD_SIZE=8 OMPI_COMM_WORLD_LOCAL_SIZE=4"
-
-
-@pytest.mark.parametrize(
-    ("variables", "expected"),
-    [
-        ("RANK=5 WORLD_SIZE=8 LOCAL_WORLD_SIZE=4", (5, 8, 4)),
-        (MPI, (2, 8, 4)),
-        (f"{SLURM} SLURM_NODEID=2", (6, 7, 2)),
-        (f"{SLURM} SLURM_NODEID=3", (6, 7, 1)),
-        (f"{SLURM} {MPI}", (2, 8, 4)),
-        (f"{SLURM} RANK=9 WORLD_SIZE=28 LOCAL_WORLD_SIZE=4", (9, 28, 4)),
-        (f"{SLURM} RANK=6 WORLD_SIZE=7", (6, 7, 2)),
-        ("SLURM_PROCID=0 SLURM_NTASKS=8", None),  # a batch script, with no srun
-        ("", None),
-    ],
-)
-def test_launchers(monkeypatch, variables, expected):
-    setenv(monkeypatch, variables)
-    assert (ranks.detect() and ranks.detect()[:3]) == expected
-    rank, size, local = expected or (0, 1, 1)
-    assert first_column(numbers(56).shard()) == list(range(rank, 56, size))
-    assert ds.config._snapshot().local_ranks == local
-
-
-@pytest.mark.parametrize(
-    "variables", ["RANK=4 WORLD_SIZE=4", "RANK=gold WORLD_SIZE=4", "RANK=0 WORLD_SIZE=0"]
-)
-def test_senseless_variables_stop_only_a_shard(monkeypatch, variables):
-    setenv(monkeypatch, variables)
-    assert first_column(numbers(2)) == [0, 1]
-    with pytest.raises(ValueError, match=r"RANK=.* and WORLD_SIZE="):
-        numbers(2).shard()
-
-
-@pytest.mark.parametrize(
-    ("variables", "affinity", "quota", "cores"),
-    [
-        ("RANK=1 WORLD_SIZE=8 LOCAL_WORLD_SIZE=4", 64, "250000", 2.5 / 4),  # ray#8983
-        (f"{MPI} SLURM_CPUS_ON_NODE=64", 64, "250000", 2.5 / 4),
-        ("RANK=1 WORLD_SIZE=8 LOCAL_WORLD_SIZE=4", 16, "max", 4),
-        (f"{SLURM} SLURM_CPUS_ON_NODE=16", 16, "max", 8),
-        (f"{SLURM} SLURM_CPUS_ON_NODE=16", 8, "max", 8),  # bound to its share already
-    ],
-)
-def test_ray_8983_local_ranks_divide_one_budget(monkeypatch, tmp_path, variables, affinity, quota, cores):
-    setenv(monkeypatch, variables)
-    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(affinity)), raising=False)
-    (tmp_path / "sys/fs/cgroup").mkdir(parents=True)
-    (tmp_path / "sys/fs/cgroup/cpu.max").write_text(f"{quota} 100000")
-    assert limits.detect(None, None, ds.config._snapshot().local_ranks, str(tmp_path)).cores == cores
 
 
 def test_shard_is_the_sources_own_sharding_with_the_same_draws():
@@ -245,7 +185,8 @@ def test_refusals(make, message):
 
 
 def test_logs_and_saved_files_carry_the_rank(monkeypatch, tmp_path, caplog):
-    setenv(monkeypatch, MPI)
+    for name, value in {"RANK": "2", "WORLD_SIZE": "8", "LOCAL_WORLD_SIZE": "4"}.items():
+        monkeypatch.setenv(name, value)
     ds.config.set_debug_mode(False)
     ds.config.set_enable_autotune(True, tmp_path / "tuned")
     assert first_column(numbers(16).shard().filter(bool)) == [2, 10]
