@@ -3,13 +3,15 @@ import os
 import signal
 
 import pytest
+import running
 from support import leftovers, wait_until
 
 import mdpipe as ds
 from mdpipe._runtime.launchers import LAUNCHERS
 
 
-def pytest_configure():
+def pytest_configure(config):
+    config.pluginmanager.register(running)
     # A shell's background job ignores Ctrl-C, and so would every trainer that a test interrupts.
     signal.signal(signal.SIGINT, signal.default_int_handler)
 
