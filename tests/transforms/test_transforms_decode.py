@@ -13,6 +13,7 @@ from mdpipe._ops.kernels import compile_chain, decode_image, turbojpeg
 from mdpipe._ops.kernels.jpeg import Jpeg
 from mdpipe._ops.kernels.libraries import opencv
 from mdpipe._ops.kernels.resize import Box
+from mdpipe._ops.readers.folder import IMAGE_SUFFIXES
 
 NOISE = np.random.default_rng(0).integers(0, 256, (30, 40, 3), np.uint8)
 PHOTO = Image.fromarray(NOISE).resize((203, 149), Image.BICUBIC)
@@ -40,12 +41,20 @@ FILES = [
     ("webp", "RGB", {"lossless": True}),
     ("webp", "RGB", {"xmp": b"<x/>"}),
     ("gif", "P", {}),
+    ("gif", "RGBA", {"transparency": 3, "comment": b"x" * 300}),
+    *(("tiff", mode, {}) for mode in ("RGBA", "LA", "P", "1", "CMYK")),
+    ("tiff", "RGBA", {"compression": "tiff_adobe_deflate"}),
+    ("tiff", "RGBA", {"big_tiff": True}),
+    *((kind, "RGBA", {}) for kind in ("bmp", "webp", "avif", "jpeg2000")),
+    *((kind, mode, {}) for kind in ("avif", "jpeg2000") for mode in ("RGB", "L")),
 ]
 
 
 def saved(kind="jpeg", mode="RGB", image=PHOTO, **options):
-    file = io.BytesIO()
-    image.convert(mode).save(file, kind, **options)
+    file, image = io.BytesIO(), image.convert(mode)
+    if mode in ("RGBA", "LA"):
+        image.putalpha(image.convert("L").rotate(180))
+    image.save(file, kind, **options)
     return file.getvalue()
 
 
@@ -65,8 +74,10 @@ def quiet(capfd):
 
 @pytest.mark.parametrize(("kind", "mode", "options"), FILES)
 def test_whole_files_decode_and_cut_ones_do_not(kind, mode, options):
-    if kind == "gif" and "GIF:" not in opencv().getBuildInformation():
-        pytest.skip("OpenCV reads GIF from 4.11 on")
+    if kind in ("gif", "avif") and not opencv().haveImageWriter(f".{kind}"):
+        pytest.skip("this OpenCV is too old for the format")
+    if kind == "avif" and ".avif" not in Image.registered_extensions():
+        pytest.skip("this Pillow is too old for the format")
     data = saved(kind, mode, **options)
     pixels = decode_image(data)
     assert pixels.dtype == np.uint8 and pixels.flags.writeable and distance(pixels, data) <= 1
@@ -82,6 +93,47 @@ def test_sixteen_bits_keep_their_upper_byte():
     )
 
 
+def test_alpha_does_not_darken_a_tiff():
+    file = io.BytesIO()
+    Image.new("RGBA", (3, 2), (200, 100, 50, 128)).save(file, "tiff")
+    assert decode_image(file.getvalue())[0, 0].tolist() == [200, 100, 50]
+
+
+@pytest.mark.parametrize("suffix", [".png", ".tiff", ".ppm", ".jp2"])
+def test_sixteen_bit_colour_is_scaled_to_eight(suffix):
+    deep = np.asarray(PHOTO).astype(np.uint16) * 257
+    lossless = [opencv().IMWRITE_JPEG2000_COMPRESSION_X1000, 1000] if suffix == ".jp2" else []
+    data = opencv().imencode(suffix, deep[..., ::-1], lossless)[1]
+    np.testing.assert_array_equal(decode_image(data), np.asarray(PHOTO))
+
+
+@pytest.mark.parametrize(
+    "data",
+    [b"P5\n2 1\n15\n\x07\x0f", b"P2\n2 1\n15\n7 15\n", b"P3 1 1 1023 1023 256 16\n", b"P1\n2 1\n0 1\n",
+     b"P6\n1 1\n1023\n\x03\xff\x01\x00\x00\x10"],
+)  # fmt: skip
+def test_a_pnm_is_scaled_by_its_value_of_white(data):
+    assert distance(decode_image(data), data) == 0
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64", "int32", "int16"])
+def test_a_tiff_with_no_scale_names_its_sample_type(dtype):
+    data = opencv().imencode(".tiff", NOISE[..., 0].astype(dtype) - 100)[1]
+    with pytest.raises(ValueError, match=f"{dtype} samples.*tifffile"):
+        decode_image(data)
+
+
+def test_every_listed_extension_decodes_or_names_the_package(monkeypatch):
+    kinds = Image.registered_extensions()
+    for suffix in filter(kinds.get, IMAGE_SUFFIXES):
+        data = saved(kinds[suffix])
+        if suffix not in (".gif", ".avif") or opencv().haveImageWriter(suffix):
+            assert distance(decode_image(data), data) <= 1
+    monkeypatch.setattr(opencv(), "haveImageWriter", lambda suffix: False)
+    with pytest.raises(ValueError, match="cannot read GIF; upgrade opencv-python-headless"):
+        decode_image(saved("gif"))
+
+
 def test_black_ink_darkens():
     inked = Image.merge("CMYK", [*PHOTO.split(), PHOTO.convert("L")])
     data = saved("jpeg", "CMYK", inked)
@@ -95,21 +147,55 @@ def test_exif_orientation_is_ignored(kind):
     np.testing.assert_array_equal(decode_image(saved(kind, exif=exif)), decode_image(saved(kind)))
 
 
-def test_harmless_faults_of_a_jpeg_change_nothing():
-    data = saved()
-    scan = data.index(b"\xff\xda")
+@pytest.mark.parametrize(("mode", "options"), JPEGS)
+def test_harmless_faults_of_a_jpeg_change_nothing(mode, options):
+    data = saved("jpeg", mode, **options)
+    scan, last = data.index(b"\xff\xda"), data.rindex(b"\xff\xda")
     faulty = [
-        data + b"trailer",
-        data[:-2],
-        data[:-2] + b"\0" * 40 + data[-2:],
         data[:scan] + b"junk" + data[scan:],
+        data[:last] + b"junk" * 9 + data[last:],
+        data + b"trailer",
+        *(data[:-2] + b"\0" * count + data[-2:] for count in (*range(1, 12), 40)),
         data.replace(b"JFIF\0\1", b"JFIF\0\7"),
     ]
+    if "progressive" not in options:
+        end = scan + 2 + data[scan + 3]
+        faulty += [data[:-2], data[: end - 3] + b"\0\0\0" + data[end:]]
     for each in faulty:
         np.testing.assert_array_equal(decode_image(each), decode_image(data))
-        np.testing.assert_array_equal(Jpeg(memoryview(each)).decode_top(20)[:20], decode_image(data)[:20])
     with pytest.raises(ValueError, match="truncated"):
-        decode_image(faulty[3][:-900])
+        decode_image(faulty[0][:-900])
+
+
+@pytest.mark.parametrize(("mode", "options"), JPEGS)
+def test_a_jpeg_that_lacks_data_is_damaged_though_it_has_its_end_marker(mode, options):
+    data = saved("jpeg", mode, **options)
+    for missing in (8, 30, 200, 900):
+        with pytest.raises(ValueError, match="damaged"):
+            decode_image(data[:-missing] + data[-2:])
+
+
+def test_a_jpeg_that_lacks_all_or_part_of_a_restart_interval_is_damaged():
+    data = saved(restart_marker_rows=1)
+    start, end = data.index(b"\xff\xd3"), data.index(b"\xff\xd4")
+    for damaged in (data[:start] + data[end:], data[:end] + data[-2:], data[: end - 50] + data[end:]):
+        with pytest.raises(ValueError, match="damaged"):
+            decode_image(damaged)
+
+
+def test_stray_bytes_before_a_restart_marker_are_damage():
+    data = saved(restart_marker_rows=1)
+    with pytest.raises(ValueError, match="damaged"):
+        decode_image(data.replace(b"\xff\xd3", b"junk" * 9 + b"\xff\xd3"))
+
+
+def test_a_jpeg_with_unusual_subsampling_is_read():
+    grey = Image.new("RGB", (24, 8), (128, 128, 128))
+    data = bytearray(saved(image=grey, subsampling=0))
+    scan = data.index(b"\xff\xda") + 14
+    data[data.index(b"\xff\xc0") + 11] = 0x31  # three blocks of brightness across, for one of each colour
+    data[scan:-2] = int("001010" * 3 + "0000" * 2 + "111111", 2).to_bytes(4, "big")  # five empty blocks
+    np.testing.assert_array_equal(decode_image(data), np.asarray(grey))
 
 
 def test_bad_data_is_named():
@@ -140,14 +226,6 @@ def test_the_pixel_limit_is_read_from_the_header():
             decode_image(data)
 
 
-@pytest.mark.parametrize(("mode", "options"), JPEGS)
-def test_the_top_of_a_jpeg_is_exact(mode, options):
-    file = Jpeg(memoryview(saved("jpeg", mode, **options)))
-    whole = file.decode()
-    for lines in range(1, 150):
-        np.testing.assert_array_equal(file.decode_top(lines)[:lines], whole[:lines])
-
-
 @pytest.mark.slow  # CI installs the library with the frameworks
 @pytest.mark.skipif(turbojpeg.library() is None, reason="TurboJPEG 3.1 is not installed")
 @pytest.mark.parametrize(("mode", "options"), JPEGS)
@@ -172,10 +250,9 @@ def test_a_region_is_decoded_alone_unless_the_file_is_damaged():
             Jpeg(memoryview(damaged)).decode_part(box)
 
 
-def test_the_rest_of_a_plain_jpeg_is_skipped_but_must_be_there():
-    assert len(Jpeg(memoryview(saved())).decode_top(20)) == 32
+def test_a_cut_jpeg_is_refused_wherever_the_crop_lies():
     with pytest.raises(ValueError, match="truncated"):
-        Jpeg(memoryview(saved()[:-900])).decode_top(20)
+        Jpeg(memoryview(saved()[:-900])).decode_part(Box(0, 0, 20, 20))
 
 
 def test_fused_decoding_equals_decoding_and_then_cropping():

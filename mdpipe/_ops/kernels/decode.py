@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import struct
-import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -11,9 +9,8 @@ from typing import Any
 import numpy as np
 
 from mdpipe._ops.contracts import Allocate, Values
-from mdpipe._ops.kernels import jpeg, turbojpeg
-from mdpipe._ops.kernels.headers import check_header
-from mdpipe._ops.kernels.libraries import decode_with_opencv, is_pil, opencv, pillow
+from mdpipe._ops.kernels import formats, jpeg, turbojpeg
+from mdpipe._ops.kernels.libraries import is_pil, opencv, pillow
 from mdpipe._ops.kernels.resize import Box, ResizedCrop, resize_into
 from mdpipe._ops.kernels.step import U8, Array, Shapes, Step, Uniforms
 
@@ -29,8 +26,7 @@ def decode_image(data: Any) -> Array:
     encoded = _encoded(data)
     if encoded[:3] == jpeg.SIGNATURE:
         return jpeg.Jpeg(encoded).decode()
-    kind = check_header(encoded)
-    return decode_with_opencv(_bare_png(encoded) if kind == "PNG" else encoded, kind)
+    return formats.decode(encoded)
 
 
 def _encoded(data: Any) -> memoryview:
@@ -46,22 +42,6 @@ def _encoded(data: Any) -> memoryview:
     if not len(data):
         raise ValueError("the image data is empty")
     return memoryview(data)
-
-
-def _bare_png(data: memoryview) -> bytes:
-    """The chunks that hold pixels, checked: libpng complains of damage and of metadata on stderr."""
-    kept, at = [data[:8]], 8
-    while at + 12 <= len(data):
-        length, kind = struct.unpack_from(">I4s", data, at)
-        chunk = data[at : at + length + 12]
-        at += length + 12
-        if at <= len(data) and kind in (b"IHDR", b"PLTE", b"IDAT", b"IEND"):
-            if zlib.crc32(chunk[4:-4]) != int.from_bytes(chunk[-4:], "big"):
-                raise ValueError(f"the PNG data is damaged: the checksum of a {kind.decode()} chunk is wrong")
-            kept.append(chunk)
-            if kind == b"IEND":
-                return b"".join(kept)
-    raise ValueError("the PNG data is truncated")
 
 
 class _FromFile(Step):
@@ -133,6 +113,8 @@ class DecodeCrop(_FromFile):
 
 
 class ToPil(Step):
+    takes_masked = False
+
     def prepare(self) -> None:
         pillow()
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import importlib
 import re
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -13,21 +14,17 @@ from mdpipe._ops.kernels import turbojpeg
 from mdpipe._ops.kernels.headers import check_pixels
 from mdpipe._ops.kernels.libraries import decode_with_opencv, opencv
 from mdpipe._ops.kernels.resize import Box
-from mdpipe._ops.kernels.step import U8, Array
+from mdpipe._ops.kernels.step import Array
 
 SIGNATURE = b"\xff\xd8\xff"
 
 _MARKER = re.compile(rb"\xff[^\x00\x01\xd0-\xd8\xff]")  # of a segment, or the end of the image
+_RESTART = re.compile(rb"(\xff[\xd0-\xd7])")
 _END = b"\xff\xd9"
+_FILLER = bytes(range(37, 255, 7))  # any bytes but 0xFF, which begins a marker
 _FRAMES = frozenset(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
 _SEQUENTIAL_FRAMES = (0xC0, 0xC1)
-_SCAN, _RESTARTS, _PROFILE = 0xDA, 0xDD, 0xE2
-
-# libjpeg's warnings. Only the first of a decode is reported.
-_UNREAD_DATA = "extraneous bytes before marker 0xd9"
-_HARMLESS = re.compile("extraneous bytes before marker 0x(?!d[0-7])|Invalid SOS parameters")
-_UNUSUAL = re.compile("subsampling|Adobe color transform")  # libjpeg reads these, TurboJPEG does not
-_DAMAGE = re.compile("[Pp]remature end|Corrupt JPEG")
+_SCAN, _PROFILE = 0xDA, 0xE2
 
 
 @functools.cache
@@ -41,7 +38,7 @@ class Jpeg:
     def __init__(self, data: memoryview) -> None:
         self.data = data
         self._segments: list[tuple[int, int]] = []
-        frame, restarts, at = 0, False, 2
+        frame, at = 0, 2
         try:
             while True:
                 found = _MARKER.search(data, at)
@@ -54,7 +51,6 @@ class Jpeg:
                     self.height = data[at + 3] << 8 | data[at + 4]
                     self.width = data[at + 5] << 8 | data[at + 6]
                     check_pixels("JPEG", self.height, self.width)
-                restarts = restarts or (marker == _RESTARTS and any(data[at + 2 : at + 4]))
                 self._segments.append((at - 2, at + length))
                 at += length
             if not frame:
@@ -63,7 +59,7 @@ class Jpeg:
             self._inks = data[frame + 7] == 4
         except IndexError:
             raise ValueError("the JPEG data is truncated: it ends within its header") from None
-        self._height_at, self._scan_at, self._restarts = frame + 3, at, restarts
+        self._scan_at = at
 
     def decode(self, shrink: int = 1) -> Array:
         """RGB pixels. With `shrink` at 2, 4 or 8 the sides may be up to that many times shorter."""
@@ -71,25 +67,32 @@ class Jpeg:
             return self._pixels(self.data, shrink)
         except ValueError:
             pass
-        body = bytes(self.data[self._scan_at :])
+        # libjpeg warns alike of damage and of harmless faults. Remove the harmless ones, and try again.
+        body = bytearray(self.data[self._scan_at :])
         ended = _END in body
-        # A file of one scan may lack nothing but its last marker.
-        tidy = self._tidy_header() + body + (b"" if ended or not self._one_scan else _END)
+        if self._one_scan:
+            end = int.from_bytes(body[:2], "big")
+            body[end - 3 : end] = b"\0\x3f\0"  # the range of coefficients, which some cameras leave blank
+            body += b"" if ended else _END
+        header = self._tidy_header()
+        tidy = header + body
         try:
             return self._pixels(tidy, shrink)
         except ValueError as error:
             problem = str(error)
         if not ended:
             raise ValueError("the JPEG data is truncated")
-        if _HARMLESS.search(problem):
-            try:
-                return self._pixels(tidy, shrink, strict=False)
-            except ValueError as error:
-                problem = str(error)
-        if _UNUSUAL.search(problem):
+        try:
+            library().decode_jpeg_header(tidy)
+        except (ValueError, KeyError):  # libjpeg, in OpenCV, reads layouts that TurboJPEG has no name for
             return decode_with_opencv(tidy, "JPEG")
-        state = "damaged" if _DAMAGE.search(problem) else "not readable"
-        raise ValueError(f"the JPEG data is {state}: {problem}")
+        with suppress(ValueError):
+            # Unused bytes after a scan are harmless. Only a scan that lacks data reads bytes added to it.
+            pixels = self._pixels(tidy, shrink, strict=False)
+            filled = header + _with_filler(bytes(body), self._one_scan)
+            if np.array_equal(pixels, self._pixels(filled, shrink, strict=False)):
+                return pixels
+        raise ValueError(f"the JPEG data is damaged, or of a kind that cannot be read: {problem}")
 
     def _pixels(self, data: bytes | memoryview, shrink: int, **options: Any) -> Array:
         if shrink > 1:
@@ -116,23 +119,27 @@ class Jpeg:
         plain = self._one_scan and not self._inks and self.data[-2:] == _END
         if plain and (pixels := turbojpeg.decode_region(self.data, box)) is not None:
             return pixels
-        return box.cut(self.decode_top(box.top + box.height))
+        return box.cut(self.decode())
 
-    def decode_top(self, lines: int) -> Array:
-        """At least the first `lines` lines, exactly as `decode` gives them.
 
-        The decoder is shown a header with a smaller height. It stops there, skips to the end of the
-        file, and warns of the bytes it skipped; if that is its first warning, all before it was sound.
-        """
-        kept = (lines + 2 + 15) // 16 * 16  # chroma is interpolated from the line below
-        if kept >= self.height or not self._one_scan or self._restarts or self._inks:
-            return self.decode()
-        shorter = bytearray(self.data)
-        shorter[self._height_at : self._height_at + 2] = kept.to_bytes(2, "big")
-        pixels = np.empty((kept, self.width, 3), U8)
-        try:
-            library().decode_jpeg(shorter, buffer=pixels)
-        except ValueError as error:
-            if _UNREAD_DATA not in str(error):
-                return self.decode()
-        return pixels
+def _with_filler(body: bytes, one_scan: bool) -> bytes:
+    """A file from its first scan's header on, with bytes added wherever coded data ends."""
+    parts, at = [], 0
+    while True:
+        start = at + max(2, int.from_bytes(body[at : at + 2], "big"))
+        found = _MARKER.search(body, start)
+        if found is None:
+            raise ValueError("no end marker")
+        pieces = _RESTART.split(body[start : found.start()])
+        restarts = [bytes([0xFF, 0xD0 + number % 8]) for number in range(len(pieces) // 2 + 1)]
+        if pieces[1::2] != restarts[:-1]:
+            raise ValueError("a restart marker is missing")
+        if one_scan and len(pieces) > 1:
+            # Unused bytes before a restart marker mean damage. Those warned of must be at the very end.
+            pieces[-1] = pieces[-1].rstrip(b"\xff")[:-1]
+        # The last interval gets a restart marker too, in case the scan was cut just before one.
+        filled = [data.rstrip(b"\xff") + _FILLER + marker for data, marker in zip(pieces[::2], restarts)]
+        parts += [body[at:start], *filled, _FILLER, found.group()]
+        if found.group() == _END:
+            return b"".join(parts)
+        at = found.end()

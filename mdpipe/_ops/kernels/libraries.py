@@ -39,14 +39,15 @@ def is_pil(value: Any) -> bool:
     return module is not None and isinstance(value, module.Image)
 
 
-def decode_with_opencv(data: bytes | memoryview, kind: str) -> NDArray[np.uint8]:
-    """RGB pixels. A failure is an exception, and not also a line on stderr."""
+def decode_with_opencv(data: bytes | memoryview, kind: str, any_depth: bool = False) -> NDArray[Any]:
+    """RGB pixels, of 8 bits unless `any_depth`. A failure is an exception, and not also a line on stderr."""
     cv2 = opencv()
     log = getattr(cv2.utils, "logging", cv2)  # it moved between versions
     level = log.getLogLevel()
     log.setLogLevel(0)
+    flags = cv2.IMREAD_COLOR | cv2.IMREAD_IGNORE_ORIENTATION | (cv2.IMREAD_ANYDEPTH if any_depth else 0)
     try:
-        image = cv2.imdecode(np.frombuffer(data, np.uint8), cv2.IMREAD_COLOR | cv2.IMREAD_IGNORE_ORIENTATION)
+        image = cv2.imdecode(np.frombuffer(data, np.uint8), flags)
     except cv2.error:
         image = None
     finally:
@@ -54,5 +55,5 @@ def decode_with_opencv(data: bytes | memoryview, kind: str) -> NDArray[np.uint8]
             log.setLogLevel(level)
     if image is None:
         raise ValueError(f"the {kind} data is truncated, damaged, or of a kind that OpenCV cannot read")
-    pixels: NDArray[np.uint8] = cv2.cvtColor(image, cv2.COLOR_BGR2RGB, image)
+    pixels: NDArray[Any] = image[..., ::-1] if any_depth else cv2.cvtColor(image, cv2.COLOR_BGR2RGB, image)
     return pixels

@@ -39,6 +39,8 @@ class Step:
     shapes = Shapes.KEPT
     paired: ClassVar[bool] = False  # takes several columns, and gives each the same draws
     keeps_pil: ClassVar[bool] = False
+    geometric: ClassVar[bool] = False  # moves pixels, so it must not be given boxes or blend a mask's classes
+    takes_masked: ClassVar[bool] = True  # NumPy's masked arrays
 
     def prepare(self) -> None:
         """Import what the step needs."""
@@ -116,6 +118,10 @@ class ImageStep(Step):
         frames = x.reshape(-1, *x.shape[-3:])
         result = self.images(frames, u.repeat(len(frames) // len(x), axis=0), np.empty)
         return result.reshape(*x.shape[:-3], *result.shape[1:])
+
+
+class GeometricStep(ImageStep):
+    geometric = True
 
 
 def like_pil(pixels: Array, original: Any) -> Any:
