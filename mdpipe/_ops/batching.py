@@ -2,20 +2,20 @@
 
 from __future__ import annotations
 
+import logging
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from mdpipe._ops.contracts import Allocate
 from mdpipe._ops.job import Fatal, Job, as_row
 from mdpipe._ops.mapping import describe_function, split_groups
 from mdpipe._ops.op import ENDLESS, Length, Op
 from mdpipe._ops.seeding import Seeder
+from mdpipe._ops.stacking import pad, stack
 from mdpipe._transport.block import Block, merge, replaced_names
 from mdpipe._transport.builder import Verbatim, as_array, column_of
 from mdpipe._transport.columns import Column, Dense
@@ -41,82 +41,6 @@ class BatchInfo:
         return self._batch_num
 
 
-class _Ragged(Fatal):
-    pass
-
-
-def stack(name: str, values: Sequence[Any], allocate: Allocate = np.empty) -> Any:
-    """One column's rows as a batch. What cannot be an array of numbers or text is an array of objects."""
-    first = values[0]
-    arrays = [as_array(value) for value in values]
-    if all(array is not None for array in arrays):
-        return _stack_arrays(name, arrays, allocate)  # type: ignore[arg-type]
-    for kind, nul in ((str, "\0"), (bytes, b"\0")):
-        if all(isinstance(value, kind) and not value.endswith(nul) for value in values):  # type: ignore[arg-type]
-            return np.array(values)
-    if all(type(value) is dict and value.keys() == first.keys() for value in values):
-        return {key: _stack_or_list(name, [value[key] for value in values]) for key in first}
-    if type(first).__module__ == "torch" and all(type(value) is type(first) for value in values):
-        _check_shapes(name, values)
-        return __import__("torch").stack(list(values))
-    batch = np.empty(len(values), object)
-    for row, value in enumerate(values):
-        batch[row] = value
-    return batch
-
-
-def _stack_or_list(name: str, values: list[Any]) -> Any:
-    try:
-        return stack(name, values)
-    except _Ragged:
-        return values
-
-
-def _check_shapes(name: str, arrays: Sequence[Any]) -> None:
-    other = next((row for row, array in enumerate(arrays) if array.shape != arrays[0].shape), None)
-    if other is not None:
-        raise _Ragged(
-            f"column {name!r} has shape {tuple(arrays[0].shape)} in the first row of a batch and "
-            f"{tuple(arrays[other].shape)} in its row {other}; resize them, or use padded_batch or collate_fn"
-        )
-
-
-def _common_dtype(name: str, arrays: Sequence[NDArray[Any]]) -> np.dtype[Any]:
-    dtypes = list({array.dtype for array in arrays if array.size} or {arrays[0].dtype})
-    if len(dtypes) > 1 and len({dtype.kind in "biufc" or dtype.kind for dtype in dtypes}) > 1:
-        raise _Ragged(f"column {name!r} mixes the types {sorted(map(str, dtypes))} in one batch")
-    return dtypes[0] if len(dtypes) == 1 else np.result_type(*dtypes)
-
-
-def _stack_arrays(name: str, arrays: list[NDArray[Any]], allocate: Allocate) -> NDArray[Any]:
-    _check_shapes(name, arrays)
-    batch = allocate((1, len(arrays), *arrays[0].shape), _common_dtype(name, arrays))[0]
-    return np.stack(arrays, out=batch, casting="unsafe")  # type: ignore[no-any-return]
-
-
-def pad(
-    name: str, values: Sequence[Any], shape: Sequence[int | None] | None, fill: Any, allocate: Allocate
-) -> Any:
-    """A batch padded or cut to `shape`, where None stands for the longest."""
-    arrays: list[Any] = [as_array(value) for value in values]
-    if any(array is None or not array.ndim for array in arrays):
-        return stack(name, values, allocate)
-    ranks = {array.ndim for array in arrays} | ({len(shape)} if shape is not None else set())
-    if len(ranks) > 1:
-        raise Fatal(f"column {name!r} and its pad_info mix {sorted(ranks)} dimensions in one batch")
-    longest = np.max([array.shape for array in arrays], axis=0).tolist()
-    sizes = [most if size is None else size for most, size in zip(longest, shape or [None] * len(longest))]
-    dtype = _common_dtype(name, arrays)
-    if dtype.kind == "U":
-        dtype = np.result_type(dtype, np.asarray(fill or ""))
-    batch = allocate((1, len(arrays), *sizes), dtype)[0]
-    batch[...] = np.zeros((), dtype) if fill is None else fill
-    for target, array in zip(batch, arrays):
-        window = tuple(slice(0, min(pair)) for pair in zip(array.shape, sizes))
-        target[window] = array[window]
-    return batch
-
-
 @dataclass(eq=False)
 class Collator:
     per_batch_map: Callable[..., Any] | None = None
@@ -124,6 +48,7 @@ class Collator:
     inputs: tuple[str, ...] | None = None
     outputs: tuple[str, ...] | None = None
     pad_info: PadInfo | None = None
+    _warned: set[str] = field(default_factory=set, init=False, repr=False)
 
     @property
     def function(self) -> Callable[..., Any] | None:
@@ -140,6 +65,32 @@ class Collator:
     @cached_property
     def _seeder(self) -> Seeder:
         return Seeder([self.function])
+
+    @property
+    def names_its_columns(self) -> bool:
+        """Whether only the function's result can show which columns a batch has."""
+        return self.function is not None and self.outputs is None
+
+    def _by_name(self, result: Any, names: tuple[str, ...]) -> dict[str, Any]:
+        """The function's result as columns. `names` are `output_columns`, or else those of its inputs."""
+        if self.names_its_columns and len(names) > 1:
+            if isinstance(result, Mapping) and result and all(isinstance(key, str) for key in result):
+                order = names if all(name in result for name in names) else ()
+                return {key: result[key] for key in (*order, *result)}
+            one_each = isinstance(result, tuple) or (isinstance(result, list) and len(result) == len(names))
+            if self.collate_fn and not one_each:
+                return {names[0]: result}
+        return dict(zip(names, as_row(result, names)))
+
+    def _check_fill(self, name: str, fill: Any, batch: Any) -> None:
+        """MindSpore drops the fraction of a value that pads integers. We do too, and say so once."""
+        integers = isinstance(batch, np.ndarray) and batch.dtype.kind in "biu"
+        if integers and isinstance(fill, float | np.floating) and fill % 1 and name not in self._warned:
+            self._warned.add(name)
+            logging.getLogger("mdpipe").warning(
+                "column %r holds %s, so its pad value %s loses its fraction; cast the column to float",
+                *(name, batch.dtype, fill),
+            )
 
     def collate(
         self,
@@ -160,7 +111,8 @@ class Collator:
                 raise Fatal(f"there is no column {missing[0]!r}; the columns are {list(columns)}")
             info = [BatchInfo(job.work.pass_id[0], number)] if self.per_batch_map else []
             job.enter(int(job.hashes(keys)[0]), key[3], self._seeder)
-            made = dict(zip(outputs, as_row(self.function(*[columns[n] for n in inputs], *info), outputs)))
+            made = self._by_name(self.function(*[columns[n] for n in inputs], *info), outputs)
+            outputs = tuple(made)
             names = replaced_names(tuple(columns), inputs, outputs)
             columns = {name: made[name] if name in made else columns[name] for name in names}
             ready = [name for name in outputs if self.collate_fn or not isinstance(made[name], list | tuple)]
@@ -172,7 +124,9 @@ class Collator:
             if name in ready:
                 batch = Verbatim(values) if isinstance(values, list | tuple) else values
             elif pads is not None and (not pads or name in pads):
-                batch = pad(name, values, *pads.get(name, (None, None)), job.allocate)
+                shape, fill = pads.get(name, (None, None))
+                batch = pad(name, values, shape, fill, job.allocate)
+                self._check_fill(name, fill, batch)
             else:
                 batch = stack(name, values, job.allocate) if len(values) else np.empty(0)
             batches.append(_one_row(batch, copy=name in ready))
@@ -198,7 +152,7 @@ def gather(blocks: Sequence[Block], copy: bool) -> dict[str, list[Any]]:
 
 
 def _fill_holes(group: list[Block]) -> list[Block]:
-    """Each bad row gives way to the next good one of its batch, going round at the end."""
+    """Replace each bad row by the next good row of its batch, or by the first good one if none follows."""
     following = next(block for block in group if block.names).slice(0, 1)
     filled: deque[Block] = deque()
     for block in reversed(group):

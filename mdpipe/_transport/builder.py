@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from mdpipe._transport import objects
+from mdpipe._transport import objects, promotion
 from mdpipe._transport.columns import Blobs, Column, Dense, Ragged, as_text, offsets_of
 
 _NUMBERS = {int: np.dtype(np.int64), float: np.dtype(np.float64), bool: np.dtype(np.bool_)}
@@ -41,7 +41,7 @@ class _Frame(bytes):
 
 
 def _pack_integers(values: Sequence[Any], target: NDArray[np.int64], start: int = 0) -> bool:
-    """Three times as fast as NumPy, which tells on token ids. False unless all are integers that fit."""
+    """For token ids: three times as fast as NumPy. False unless all are integers that fit."""
     try:
         struct.pack_into(f"{len(values)}q", target, 8 * start, *values)  # type: ignore[arg-type]
         with np.errstate(over="ignore"):
@@ -70,15 +70,41 @@ def as_array(value: Any) -> NDArray[Any] | None:
         leaf = leaf[0]
     if not isinstance(leaf, int | float | complex | str | list | tuple | np.generic | np.ndarray):
         return None
+    if isinstance(leaf, str):
+        texts = promotion.leaves(value)
+        if not all(isinstance(each, str) for each in texts) or is_sparse_text(texts):
+            return None
     try:
         array = np.array(value)
-    except (ValueError, TypeError, RuntimeError):  # ragged, or holding something else
+    except Exception:  # ragged, or holding something else
         return None
     if array.dtype.kind == "U":
         return array if array.tolist() == value else None  # NumPy turns numbers beside text into text
-    if array.dtype.kind == "f" and array.size and isinstance(leaf, int) and abs(array).max() >= 2**53:
+    if array.dtype.kind in "OS" or (kind in (list, tuple) and _lost_something(value, leaf, array)):
         return None
-    return None if array.dtype.kind in "OS" else array
+    return array
+
+
+def _lost_something(value: Any, first_leaf: Any, array: NDArray[Any]) -> bool:
+    """Whether `array`, which NumPy made of nested lists, changed a value or dropped a mask."""
+    holds_arrays = isinstance(first_leaf, np.ndarray) or (
+        array.ndim > 1 and not {list, tuple}.issuperset(map(type, value))
+    )
+    inexact = array.dtype.kind in "mM" or promotion.may_be_rounded(array)
+    if not holds_arrays and not inexact:
+        return False
+    leaves = [leaf for leaf in promotion.leaves(value) if type(leaf) is not float]
+    if any(map(promotion.is_masked, leaves)):
+        return True
+    if array.dtype.kind == "f" and inexact and isinstance(first_leaf, int) and abs(array).max() >= 2**53:
+        return True  # large integers do not become floats, even where these happen to be equal
+    return inexact and not all(promotion.fits(np.asarray(leaf), array.dtype) for leaf in leaves)
+
+
+def is_sparse_text(texts: Sequence[str] | Sequence[bytes]) -> bool:
+    """Whether a few long strings would make an array of them all far larger than the text."""
+    lengths, char_bytes = list(map(len, texts)), 4 if isinstance(texts[0], str) else 1
+    return promotion.mostly_padding(len(texts), char_bytes * max(lengths), char_bytes * sum(lengths))
 
 
 class ColumnBuilder:
@@ -137,7 +163,7 @@ class ColumnBuilder:
         return self._append_mixed(array if kind is list else array.copy(), array.nbytes)
 
     def extend(self, numbers: list[Any]) -> None:
-        """Take over NumPy scalars of one type, and empty the list."""
+        """Append NumPy scalars of one type, and empty the list."""
         stop = self.rows + len(numbers)
         if stop <= self._room and type(numbers[0]) is self._scalar:
             self._dense[self.rows : stop] = numbers
@@ -213,12 +239,14 @@ def _integer_lists(values: Sequence[Any], max_row_bytes: int) -> Column | None:
 def column_of(values: NDArray[Any] | Sequence[Any], max_row_bytes: int = 2**63, own: bool = False) -> Column:
     """A column from an array whose first axis is the row, or from a value a row.
 
-    Values that are our `own` will not change, and need no snapshot.
+    With `own`, nothing else will change the values, so they are not copied.
     """
     if own and isinstance(values, list) and _is_ragged(values, max_row_bytes):
         return Ragged.of(values)
     if isinstance(values, np.ndarray):
-        if values.ndim == 1 and values.dtype.kind in "US":
+        if promotion.is_masked(values):
+            values = promotion.masked_rows(values)
+        elif values.ndim == 1 and values.dtype.kind in "US":
             values = values.tolist()
         elif values.dtype.hasobject or not values.dtype.itemsize:
             values = list(values)

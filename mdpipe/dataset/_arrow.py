@@ -11,6 +11,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from mdpipe._transport.builder import as_array
+from mdpipe._transport.promotion import is_masked
 
 
 def record_batch(batched: bool, names: tuple[str, ...], item: tuple[Any, ...]) -> Any:
@@ -31,7 +32,7 @@ def record_batch(batched: bool, names: tuple[str, ...], item: tuple[Any, ...]) -
 
 
 def _one_row(value: Any) -> Any:
-    return _array(value[None]) if isinstance(value, np.ndarray) else _rows([value])
+    return _array(value.reshape(1, *value.shape)) if isinstance(value, np.ndarray) else _rows([value])
 
 
 def _column(values: Any) -> Any:
@@ -39,7 +40,7 @@ def _column(values: Any) -> Any:
         return pa.StructArray.from_arrays([_column(each) for each in values.values()], list(values))
     if isinstance(values, list | tuple):
         return _rows(values)
-    array = np.asarray(values)
+    array = values if is_masked(values) else np.asarray(values)
     if not array.ndim:
         raise TypeError("it has one value for the whole batch")
     return _array(array)
@@ -48,7 +49,8 @@ def _column(values: Any) -> Any:
 def _array(array: NDArray[Any]) -> Any:
     if array.dtype.kind in "OUS":
         return _rows(array.tolist())
-    flat = pa.array(array.astype(array.dtype.newbyteorder("="), copy=False).reshape(-1))
+    nulls = np.ma.getmaskarray(array).reshape(-1) if is_masked(array) else None
+    flat = pa.array(np.asarray(array, array.dtype.newbyteorder("=")).reshape(-1), mask=nulls)
     if array.ndim == 1:
         return flat
     if not (size := math.prod(array.shape[1:])):
@@ -69,6 +71,8 @@ def _nested(value: Any) -> Any:
         return [_nested(each) for each in value]
     if isinstance(value, str | bytes) or not hasattr(value, "__array__"):
         return value
+    if is_masked(value):
+        return value.tolist()  # with None for what is masked
     array = np.asarray(value)
     if as_array(array) is None or array.dtype.kind in "US":
         return _nested(array.tolist())

@@ -36,7 +36,7 @@ def _is(dataset: Any, name: str) -> bool:
 
 
 class HuggingFaceDataset(Source):
-    """Rows of a `datasets.Dataset` or a streaming `datasets.IterableDataset`. Pictures come as arrays.
+    """Rows of a `datasets.Dataset` or a streaming `datasets.IterableDataset`. Media come as arrays.
 
     `column_names` chooses among its columns. A `Dataset` is read by a pool, and shuffled afresh each epoch
     unless `shuffle=False` or a `sampler` is given.

@@ -9,7 +9,35 @@ import numpy as np
 
 from mdpipe._ops.readers.slices import SlicesReader
 from mdpipe._plan.checks import check_names
+from mdpipe._transport.promotion import is_masked, leaves
 from mdpipe.sources._base import IndexedSource
+
+
+def _has_large_floats(array: Any) -> bool:
+    if not isinstance(array, np.ndarray):
+        return False
+    if array.dtype.hasobject:
+        return any(map(_has_large_floats, array.flat))
+    return array.dtype == np.float64 and bool((abs(array) >= 2**53).any())
+
+
+def _from_array_like(values: Any) -> Any:
+    """An array, or a list of rows where an array would round integers.
+
+    pandas, Arrow and Polars convert integers to float64 when there are nulls or floats beside them.
+    """
+    if is_masked(values):
+        return values
+    array = np.asarray(values)
+    if isinstance(values, np.ndarray) or not _has_large_floats(array):
+        return array
+    if hasattr(values, "notna"):
+        rows = values.astype(object).where(values.notna(), None).to_numpy().tolist()
+    elif to_list := getattr(values, "to_pylist", None) or getattr(values, "to_list", None):
+        rows = to_list()
+    else:
+        return array
+    return rows if any(type(leaf) is int and float(leaf) != leaf for leaf in leaves(rows)) else array
 
 
 def _named_columns(data: Any, column_names: Any) -> dict[str, Any]:
@@ -32,7 +60,7 @@ def _named_columns(data: Any, column_names: Any) -> dict[str, Any]:
     result = {}
     for name, values in zip(named, columns):
         if hasattr(values, "__array__") and np.ndim(values):
-            values = np.asarray(values)
+            values = _from_array_like(values)
         elif isinstance(values, str | bytes) or not isinstance(values, Sequence):
             raise TypeError(
                 f"column {name!r} of data must be a list or an array, not {type(values).__name__}"

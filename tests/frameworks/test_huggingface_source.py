@@ -1,6 +1,8 @@
 """Run by scripts/check_frameworks.py."""
 
+import io
 import json
+import wave
 
 import numpy as np
 import pytest
@@ -86,3 +88,58 @@ def test_bad_arguments_are_refused():
         ds.HuggingFaceDataset(datasets.DatasetDict(train=table()))
     with pytest.raises(ValueError, match="'nope'"):
         ds.HuggingFaceDataset(table(), "nope")
+
+
+def wav(samples, rate):
+    file = io.BytesIO()
+    with wave.open(file, "wb") as sound:
+        sound.setparams((samples.shape[1], 2, rate, 0, "NONE", ""))
+        sound.writeframes(samples.astype("<i2").tobytes())
+    return {"bytes": file.getvalue(), "path": None}
+
+
+def needs_torchcodec():
+    if int(datasets.__version__.partition(".")[0]) < 4:
+        pytest.skip("datasets 3 decodes audio itself")
+    pytest.importorskip("torchcodec.decoders")
+
+
+def test_audio_arrives_as_samples(backend):
+    needs_torchcodec()
+    stereo = np.arange(1600).reshape(800, 2)
+    clips = [wav(stereo[:, :1], 8000), wav(stereo, 8000)]
+    dataset = datasets.Dataset.from_dict({"audio": clips, "takes": [clips, []]})
+    dataset = dataset.cast_column("audio", datasets.Audio()).cast_column(
+        "takes", datasets.List(datasets.Audio())
+    )
+    for each in (dataset, dataset.to_iterable_dataset()):
+        (mono, takes), (both, _) = rows_of(ds.HuggingFaceDataset(each, shuffle=False))
+        assert mono.dtype == np.float32
+        assert (mono * 2**15).tolist() == stereo[:, 0].tolist()
+        assert (both * 2**15).tolist() == stereo.T.tolist()
+        assert plain(takes) == plain([mono, both])
+
+
+def test_audio_at_several_rates_is_reported(caplog):
+    needs_torchcodec()
+    ds.config.set_debug_mode(True)
+    clips = [wav(np.zeros((80, 1)), rate) for rate in (8000, 16000, 8000, 44100)]
+    dataset = datasets.Dataset.from_dict({"audio": clips}).cast_column("audio", datasets.Audio())
+    rows_of(ds.HuggingFaceDataset(dataset, shuffle=False))
+    assert caplog.text.count("Hz") == 1 and "both 8000 and 16000 Hz" in caplog.text
+
+
+def test_video_arrives_as_frames(tmp_path):
+    needs_torchcodec()
+    import cv2
+
+    ds.config.set_debug_mode(True)
+    path = str(tmp_path / "a.avi")
+    writer = cv2.VideoWriter(path, cv2.VideoWriter_fourcc(*"MJPG"), 5, (32, 16))
+    for red in (0, 100, 200):
+        writer.write(np.full((16, 32, 3), (0, 0, red), np.uint8))
+    writer.release()
+    dataset = datasets.Dataset.from_dict({"video": [path]}).cast_column("video", datasets.Video())
+    ((frames,),) = rows_of(ds.HuggingFaceDataset(dataset))
+    assert (frames.shape, frames.dtype) == ((3, 16, 32, 3), np.uint8)
+    np.testing.assert_allclose(frames[:, 8, 8, 0], [0, 100, 200], atol=6)

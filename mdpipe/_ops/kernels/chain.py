@@ -11,7 +11,10 @@ import numpy as np
 
 from mdpipe._ops.contracts import Allocate, Values
 from mdpipe._ops.draws import Draws
+from mdpipe._ops.kernels.masked import run_masked
 from mdpipe._ops.kernels.step import Array, Shapes, Step
+from mdpipe._ops.kernels.targets import TargetCheck
+from mdpipe._transport.promotion import is_masked
 
 TILE_BYTES = 768 * 1024
 
@@ -30,7 +33,8 @@ class Chain:
 
     def __init__(self, steps: list[Step]) -> None:
         self.steps = steps
-        # One stream serves all steps, each with its own stretch: a stream each costs more than a small tile.
+        self._checks = [TargetCheck(step) for step in steps]
+        # Each step takes its own slice of one random stream: a stream for each would cost more than a tile.
         ends = list(itertools.accumulate((step.draws for step in steps), initial=0))
         self.draws = ends[-1]
         self._stretches = list(itertools.starmap(slice, itertools.pairwise(ends)))
@@ -44,12 +48,16 @@ class Chain:
         """Transform a chunk. `allocate` is asked for a final dense result, after one tile at most."""
         if not self.steps or not len(columns[0]):
             return columns
+        if any(any(map(is_masked, column)) for column in columns if isinstance(column, list)):
+            return run_masked(
+                self.steps, columns, lambda plain: map(rows_of, self.run(plain, draws, np.empty))
+            )
         _keep_heap_warm()
         drawn = draws.fork(0).uniform(self.draws) if self.draws else np.empty((len(columns[0]), 0))
         uniforms = [drawn[:, stretch] for stretch in self._stretches]
         columns = [stack_small(column) for column in columns]
         dense = len(columns) == 1 and self._ends_dense(columns[0])
-        return _Pass(self.steps, uniforms, allocate if dense else None).run(columns)
+        return _Pass(self.steps, self._checks, uniforms, allocate if dense else None).run(columns)
 
     def _ends_dense(self, column: Values) -> bool:
         equal = alike = True  # alike: equal but for height and width
@@ -92,8 +100,10 @@ def rows_of(values: Values) -> list[Any]:
 class _Pass:
     """One chunk on its way through the steps. Tiles finish in the order of their rows."""
 
-    def __init__(self, steps: list[Step], uniforms: list[Array], allocate: Allocate | None) -> None:
-        self.steps, self.uniforms, self.allocate = steps, uniforms, allocate
+    def __init__(
+        self, steps: list[Step], checks: list[TargetCheck], uniforms: list[Array], allocate: Allocate | None
+    ) -> None:
+        self.steps, self.checks, self.uniforms, self.allocate = steps, checks, uniforms, allocate
         self.rows = len(uniforms[0])
         self.finished: list[Sequence[Values]] = []
         self.done = 0  # rows finished
@@ -127,6 +137,8 @@ class _Pass:
                     for start in range(0, count, size):
                         self.push(index, [column[start : start + size] for column in columns])
                     return
+            if self.checks[index].rows_left:
+                self.checks[index].look([column[0] for column in columns])
             u = self.uniforms[index][self.done : self.done + count]
             allocate = self.place if index == last else np.empty
             if dense:

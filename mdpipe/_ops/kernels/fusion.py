@@ -57,6 +57,9 @@ class Enlarge(Step):
     enlarged straight into the output. That skips the rounding to bytes between them.
     """
 
+    geometric = True
+    method = "BILINEAR"
+
     def __init__(self, resize: Resize, tone: Tone) -> None:
         self.resize, self.tone = resize, tone
         self.name, self.shapes = resize.name, resize.shapes

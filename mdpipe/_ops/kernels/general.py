@@ -12,12 +12,14 @@ from mdpipe._ops.contracts import Allocate, Values
 from mdpipe._ops.draws import Draws
 from mdpipe._ops.kernels.chain import Chain, rows_of, stack_small
 from mdpipe._ops.kernels.step import Array, Shapes, Step, Uniforms
+from mdpipe._transport.promotion import fits, with_room_for
 
 
 @dataclass
 class OneHot(Step):
     classes: int
     smoothing: float
+    takes_masked = False
 
     def row_bytes(self, x: Array) -> int:
         return super().row_bytes(x) * self.classes
@@ -51,8 +53,12 @@ class PadEnd(Step):
         if self.value is not None and text != isinstance(self.value, str | bytes):
             raise TypeError(f"PadEnd cannot pad {x.dtype} values with {self.value!r}")
         fill = np.zeros((), x.dtype) if self.value is None else np.array(self.value)
-        fill = fill.astype(x.dtype.kind if text else x.dtype)
-        out = np.empty(shape, np.result_type(x, fill)) if text else allocate(shape, x.dtype)
+        fill = fill.astype(x.dtype.kind if text else with_room_for(fill, x.dtype))
+        if not text and (fill.dtype.hasobject or not fits(x, fill.dtype)):
+            raise ValueError(
+                f"PadEnd finds no type that holds both these {x.dtype} values and {self.value!r}"
+            )
+        out = np.empty(shape, np.result_type(x, fill)) if text else allocate(shape, fill.dtype)
         out[...] = fill
         kept = tuple(slice(min(old, new)) for old, new in zip(x.shape, shape))
         out[kept] = x[kept]

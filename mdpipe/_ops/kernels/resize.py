@@ -11,7 +11,7 @@ import numpy as np
 
 from mdpipe._ops.contracts import Allocate, Values
 from mdpipe._ops.kernels.libraries import is_pil, opencv, pillow
-from mdpipe._ops.kernels.step import U8, Array, ImageStep, Shapes, Uniforms, between, generator
+from mdpipe._ops.kernels.step import U8, Array, GeometricStep, Shapes, Uniforms, between, generator
 
 # By the name of the member of `Inter`. The values are fixed in both libraries' interfaces.
 OPENCV_FILTERS = {"NEAREST": 0, "BILINEAR": 1, "BICUBIC": 2, "AREA": 3}
@@ -65,7 +65,7 @@ def store(values: Array, out: Array) -> None:
 
 
 @dataclass
-class Resize(ImageStep):
+class Resize(GeometricStep):
     size: int | tuple[int, int]
     method: str
 

@@ -10,7 +10,7 @@ import numpy as np
 from mdpipe._ops.contracts import Allocate
 from mdpipe._ops.kernels.libraries import opencv
 from mdpipe._ops.kernels.resize import OPENCV_FILTERS, store
-from mdpipe._ops.kernels.step import Array, ImageStep, Shapes, Uniforms, between
+from mdpipe._ops.kernels.step import Array, GeometricStep, Shapes, Uniforms, between
 from mdpipe._ops.kernels.window import Colour, fill_for
 
 Range = tuple[float, float]
@@ -51,7 +51,7 @@ def warp_into(image: Array, out: Array, inverse: Array, method: str, colour: Col
 
 
 @dataclass
-class Affine(ImageStep):
+class Affine(GeometricStep):
     degrees: Range
     shifts: tuple[Range, Range]
     scale: Range
@@ -72,7 +72,7 @@ class Affine(ImageStep):
 
 
 @dataclass
-class Rotation(ImageStep):
+class Rotation(GeometricStep):
     degrees: Range
     method: str
     expand: bool

@@ -9,7 +9,7 @@ import numpy as np
 
 from mdpipe._ops.contracts import Allocate
 from mdpipe._ops.kernels.libraries import opencv
-from mdpipe._ops.kernels.step import Array, ImageStep, Shapes, Uniforms
+from mdpipe._ops.kernels.step import Array, GeometricStep, Shapes, Uniforms
 
 Sides = tuple[int, int, int, int]  # left, top, right, bottom
 Colour = tuple[int, ...]
@@ -39,7 +39,7 @@ def pad(x: Array, sides: Sides, mode: str, colour: Colour, allocate: Allocate = 
 
 
 @dataclass
-class Pad(ImageStep):
+class Pad(GeometricStep):
     sides: Sides
     mode: str
     colour: Colour
@@ -52,7 +52,7 @@ class Pad(ImageStep):
 
 
 @dataclass
-class Crop(ImageStep):
+class Crop(GeometricStep):
     corner: tuple[int, int]
     size: tuple[int, int]
     shapes = Shapes.SIZED
@@ -68,7 +68,7 @@ class Crop(ImageStep):
 
 
 @dataclass
-class CenterCrop(ImageStep):
+class CenterCrop(GeometricStep):
     size: tuple[int, int]
     shapes = Shapes.SIZED
 
@@ -84,7 +84,7 @@ class CenterCrop(ImageStep):
 
 
 @dataclass
-class RandomCrop(ImageStep):
+class RandomCrop(GeometricStep):
     size: tuple[int, int]
     sides: Sides
     pad_if_needed: bool
@@ -130,7 +130,7 @@ def mirror(x: Array) -> Array:
 
 
 @dataclass
-class Flip(ImageStep):
+class Flip(GeometricStep):
     horizontal: bool
 
     def prepare(self) -> None:

@@ -35,11 +35,18 @@ def _rows_in(size: int, rows: int, total_bytes: int) -> int:
     return max(1, size * rows // max(total_bytes, 1))
 
 
+def _nbytes(table: Any) -> int:
+    try:
+        return int(table.nbytes)
+    except TypeError:  # older releases of pyarrow cannot measure the view types
+        return int(table.get_total_buffer_size())
+
+
 def _pieces(batches: Iterable[Any], columns: Sequence[str], skip: int) -> Iterator[list[Values]]:
     from mdpipe._ops.readers.arrow_values import to_values
 
     for batch in batches:
-        step = min(_PIECE_ROWS, _rows_in(blocks.PIECE_BYTES, len(batch), batch.nbytes))
+        step = min(_PIECE_ROWS, _rows_in(blocks.PIECE_BYTES, len(batch), _nbytes(batch)))
         for start in range(skip, len(batch), step):
             yield [to_values(batch.column(name).slice(start, step)) for name in columns]
         skip = max(0, skip - len(batch))
@@ -72,7 +79,7 @@ class _ArrowFiles(FileBlocks):
         """A file's column names, and its number of blocks."""
 
     @abstractmethod
-    def _batches(self, file: DataFile, block: int) -> Iterator[Any]: ...
+    def _read(self, file: DataFile, block: int, skip: int) -> Iterator[list[Values]]: ...
 
     @contextlib.contextmanager
     def _explained(self, file: DataFile) -> Iterator[None]:
@@ -81,6 +88,11 @@ class _ArrowFiles(FileBlocks):
         file.check()
         try:
             yield
+        except pa.ArrowNotImplementedError as error:
+            raise ValueError(
+                f"{file.path} uses a feature that pyarrow {pa.__version__} lacks: {error}; "
+                "upgrade it, or leave that column out of `columns`"
+            ) from error
         except (pa.ArrowException, OSError, UnicodeError) as error:
             file.check()
             raise ValueError(f"{file.path} is truncated, damaged or not {self._format}: {error}") from error
@@ -89,10 +101,10 @@ class _ArrowFiles(FileBlocks):
         number, block = self._place(block)
         file = self._files[number]
         with self._explained(file):
-            for piece in _pieces(self._batches(file, block), self.columns, skip):
+            for piece in self._read(file, block, skip):
                 file.check()
                 yield piece
-                file.check()  # Before a mapped page is touched again.
+                file.check()  # Reading a mapped file that has shrunk would kill the process.
         file.check()
 
 
@@ -103,7 +115,7 @@ class ParquetReader(_ArrowFiles):
 
     def __init__(self, files: list[DataFile], columns: Sequence[str] | None) -> None:
         self._inspected: list[int] = []
-        self._footer: tuple[str, Any] | None = None
+        self._footer: tuple[str, Any, bool] | None = None  # the last file's path, metadata and use of INT96
         super().__init__(files, columns)
         self._rows, self._inspected = np.array(self._inspected, np.int64), []
 
@@ -125,30 +137,50 @@ class ParquetReader(_ArrowFiles):
     def count(self, block: int) -> int:
         return int(self._rows[block])
 
-    def _batches(self, file: DataFile, block: int) -> Iterator[Any]:
+    def _read(self, file: DataFile, block: int, skip: int) -> Iterator[list[Values]]:
         import pyarrow as pa
         from pyarrow import parquet
 
-        footer = self._footer
+        from mdpipe._ops.readers.arrow_values import without_wrapping
+
         with pa.OSFile(file.path) as source:
-            # With a buffer size, pages are read as they are needed, not a whole column at once.
-            opened = parquet.ParquetFile(
-                source,
-                metadata=footer[1] if footer and footer[0] == file.path else None,
-                buffer_size=2**18,
-                pre_buffer=False,
-                page_checksum_verification=True,
-            )
-            self._footer = (file.path, opened.metadata)
-            group = opened.metadata.row_group(block)
-            # The stored size misses what dictionaries expand to, hence the low cap.
-            rows = min(4096, _rows_in(blocks.PIECE_BYTES, group.num_rows, group.total_byte_size))
-            seen = 0
-            for batch in opened.iter_batches(rows, [block], list(self.columns), use_threads=False):
-                seen += len(batch)
-                yield batch
-            if seen != group.num_rows:
-                raise OSError(f"row group {block} has {seen} of its {group.num_rows} rows")
+            footer = self._footer
+            if footer is None or footer[0] != file.path:
+                metadata = parquet.read_metadata(source)
+                leaves = map(metadata.schema.column, range(metadata.num_columns))
+                int96 = [f"{leaf.path}." for leaf in leaves if leaf.physical_type == "INT96"]
+                needed = any(path.startswith(f"{name}.") for path in int96 for name in self.columns)
+                footer = self._footer = (file.path, metadata, needed)
+            _, metadata, has_int96 = footer
+            pieces = _pieces(self._batches(source, metadata, block, "ns"), self.columns, skip)
+            if not has_int96:
+                yield from pieces
+                return
+            coarse = _pieces(self._batches(source, metadata, block, "us"), self.columns, skip)
+            for pair in zip(pieces, coarse, strict=True):
+                yield list(map(without_wrapping, *pair))
+
+    def _batches(self, source: Any, metadata: Any, block: int, int96_unit: str) -> Iterator[Any]:
+        from pyarrow import parquet
+
+        # With a buffer size, pages are read as they are needed, not a whole column at once.
+        opened = parquet.ParquetFile(
+            source,
+            metadata=metadata,
+            buffer_size=2**18,
+            pre_buffer=False,
+            page_checksum_verification=True,
+            coerce_int96_timestamp_unit=int96_unit,
+        )
+        group = metadata.row_group(block)
+        # The stored size misses what dictionaries expand to, hence the low cap.
+        rows = min(4096, _rows_in(blocks.PIECE_BYTES, group.num_rows, group.total_byte_size))
+        seen = 0
+        for batch in opened.iter_batches(rows, [block], list(self.columns), use_threads=False):
+            seen += len(batch)
+            yield batch
+        if seen != group.num_rows:
+            raise OSError(f"row group {block} has {seen} of its {group.num_rows} rows")
 
 
 class IpcReader(_ArrowFiles):
@@ -201,6 +233,9 @@ class IpcReader(_ArrowFiles):
             for number in range(block * step, min((block + 1) * step, opened.num_record_batches)):
                 yield opened.get_batch(number)
 
+    def _read(self, file: DataFile, block: int, skip: int) -> Iterator[list[Values]]:
+        return _pieces(self._batches(file, block), self.columns, skip)
+
     def _batches(self, file: DataFile, block: int) -> Iterator[Any]:
         for batch in self._unchecked(file, block):
             batch = batch.select(list(self.columns))
@@ -214,7 +249,7 @@ class TableReader(BlockReader):
     def __init__(self, table: Any, columns: Sequence[str] | None) -> None:
         self.columns = _choose("the table", table.column_names, columns)
         self._table = table.select(list(self.columns))
-        self._step = _rows_in(blocks.BLOCK_BYTES, len(table), self._table.nbytes)
+        self._step = _rows_in(blocks.BLOCK_BYTES, len(table), _nbytes(self._table))
         self.num_blocks = -(-len(table) // self._step)
 
     def fingerprint(self) -> str:

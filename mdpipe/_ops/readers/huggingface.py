@@ -1,8 +1,9 @@
-"""Hugging Face datasets, through their public methods alone: the library is imported by their pickles."""
+"""Hugging Face datasets, read through their public methods. Unpickling one imports the library."""
 
 from __future__ import annotations
 
 import copy
+import logging
 import sys
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -13,18 +14,52 @@ from numpy.typing import NDArray
 from mdpipe._ops.contracts import Allocate, IndexedReader, Values
 
 
-def _value(value: Any) -> Any:
-    """A decoded picture becomes an array, which is what the built-in transforms take."""
-    pil = sys.modules.get("PIL.Image")
-    if pil is None or not isinstance(value, pil.Image):
+class _Media:
+    """Turns the objects that a dataset gives for pictures, sound and video into arrays.
+
+    The built-in transforms take arrays, and a torchcodec decoder works only in the process that made it.
+    """
+
+    def __init__(self) -> None:
+        self._sample_rates: dict[str, set[int]] = {}
+
+    def row(self, example: Mapping[str, Any], columns: tuple[str, ...]) -> tuple[Any, ...]:
+        if missing := [name for name in columns if name not in example]:
+            raise ValueError(f"there is no column {missing[0]!r}; the columns are {list(example)}")
+        return tuple(self.value(name, example[name]) for name in columns)
+
+    def value(self, column: str, value: Any) -> Any:
+        pil = sys.modules.get("PIL.Image")
+        if pil is None or not isinstance(value, pil.Image):
+            return self._decoded(column, value)
+        kept = value.mode in ("L", "RGB", "RGBA", "I", "F") or value.mode.startswith("I;16")
+        array = np.array(value if kept else value.convert("RGB"))
+        return array.astype(array.dtype.newbyteorder("="), copy=False)
+
+    def _decoded(self, column: str, value: Any) -> Any:
+        if type(value) is dict:
+            return {key: self._decoded(column, each) for key, each in value.items()}
+        if type(value) is list and value and not isinstance(value[0], int | float | str):
+            return [self._decoded(column, each) for each in value]
+        if hasattr(value, "get_all_samples"):
+            audio = value.get_all_samples()
+            self._check_rate(column, audio.sample_rate)
+            samples = audio.data.cpu().numpy()
+            return samples[0] if len(samples) == 1 else samples
+        if hasattr(value, "get_frames_in_range"):
+            frames = value[:].cpu().numpy()
+            return frames if frames.shape[3] == 3 else frames.transpose(0, 2, 3, 1)
         return value
-    return np.array(value if value.mode in ("L", "RGB", "RGBA", "I", "I;16", "F") else value.convert("RGB"))
 
-
-def _row(example: Mapping[str, Any], columns: tuple[str, ...]) -> tuple[Any, ...]:
-    if missing := [name for name in columns if name not in example]:
-        raise ValueError(f"there is no column {missing[0]!r}; the columns are {list(example)}")
-    return tuple(_value(example[name]) for name in columns)
+    def _check_rate(self, column: str, rate: int) -> None:
+        rates = self._sample_rates.setdefault(column, set())
+        if len(rates) == 1 and rate not in rates:
+            logging.getLogger("mdpipe").warning(
+                "column %r has audio at both %d and %d Hz, and its arrays do not say which; "
+                "use cast_column(%r, Audio(sampling_rate=...)) to give all one rate",
+                *(column, *rates, rate, column),
+            )
+        rates.add(rate)
 
 
 class TableReader(IndexedReader):
@@ -33,6 +68,7 @@ class TableReader(IndexedReader):
     def __init__(self, dataset: Any, columns: tuple[str, ...]) -> None:
         self.columns = columns
         self._dataset = dataset.select_columns(list(columns))
+        self._media = _Media()
 
     def __len__(self) -> int:
         return len(self._dataset)
@@ -42,7 +78,7 @@ class TableReader(IndexedReader):
 
     def read(self, indices: NDArray[np.int64], allocate: Allocate) -> list[Values]:
         table = self._dataset[indices.tolist()]
-        return [[_value(value) for value in table[name]] for name in self.columns]
+        return [[self._media.value(name, value) for value in table[name]] for name in self.columns]
 
 
 class Examples:
@@ -51,9 +87,10 @@ class Examples:
     def __init__(self, dataset: Any, columns: tuple[str, ...]) -> None:
         self._dataset = dataset
         self._columns = columns
+        self._media = _Media()
 
     def __getitem__(self, index: int) -> tuple[Any, ...]:
-        return _row(self._dataset[index], self._columns)
+        return self._media.row(self._dataset[index], self._columns)
 
 
 class Streamed:
@@ -61,6 +98,7 @@ class Streamed:
         self.epoch = 0
         self._dataset = dataset
         self._columns = columns
+        self._media = _Media()
         self._reading: Any = None
         self._state: Any = None
 
@@ -69,7 +107,7 @@ class Streamed:
         dataset.set_epoch(dataset.epoch + self.epoch)
         if self._state is not None:
             dataset.load_state_dict(self._state)
-        return (_row(example, self._columns) for example in dataset)
+        return (self._media.row(example, self._columns) for example in dataset)
 
 
 class Resumable(Streamed):

@@ -12,6 +12,9 @@ from numpy.typing import NDArray
 from mdpipe._ops.contracts import Allocate, IndexedReader, Values
 from mdpipe._ops.readers.files import digest
 from mdpipe._ops.readers.packed import Packed
+from mdpipe._ops.stacking import stack
+from mdpipe._transport.builder import as_array
+from mdpipe._transport.promotion import is_masked, masked_rows
 
 _FINGERPRINT_BYTES = 2**24
 
@@ -22,7 +25,7 @@ def _sample(array: NDArray[Any]) -> bytes:
 
 
 def _outline(value: Any) -> Any:
-    """What can be said of any value that is the same in the next process."""
+    """A summary of any value, for fingerprints: it holds no address or hash that differs between runs."""
     if isinstance(value, np.ndarray):
         return value.shape, None if value.dtype.hasobject else value.flat[:16].tolist()
     if isinstance(value, dict):
@@ -46,6 +49,20 @@ class _Dense:
 
     def identity(self) -> str:
         return digest(self.array.shape, self.array.dtype.str, _sample(self.array))
+
+
+class _Masked:
+    def __init__(self, array: Any) -> None:
+        self._array = array
+        self.sizes = np.broadcast_to(array.nbytes // len(array), len(array))
+
+    def read(self, indices: NDArray[np.int64], allocate: Allocate) -> Values:
+        return masked_rows(self._array[indices])
+
+    def identity(self) -> str:
+        data, mask = self._array.data, np.ma.getmaskarray(self._array)
+        values = _Objects(list(data)) if data.dtype.hasobject else _Dense(data)
+        return digest(values.identity(), _sample(mask)) if np.ma.is_masked(self._array) else values.identity()
 
 
 class _Strings:
@@ -83,14 +100,18 @@ def _stacked(values: Sequence[Any], types: set[type]) -> NDArray[Any] | None:
             return np.array(values, dtype=np.int64 if types == {int} else None)
         if not all(each in (list, np.ndarray) or issubclass(each, np.number | np.bool_) for each in types):
             return None
-        rows = [np.asarray(each) for each in values]
-    except (OverflowError, ValueError):
+    except OverflowError:
+        return None
+    rows: list[Any] = [as_array(each) for each in values]
+    if any(row is None for row in rows):
         return None
     alike = len({(row.shape, row.dtype) for row in rows}) == 1
     return np.array(rows) if alike and rows[0].dtype.kind in "biufc" else None
 
 
-def _store(values: Any) -> _Dense | _Strings | _Objects:
+def _store(values: Any) -> _Dense | _Masked | _Strings | _Objects:
+    if is_masked(values):
+        return _Masked(values)
     if isinstance(values, np.ndarray):
         if not values.dtype.hasobject:
             return _Dense(values)
@@ -118,7 +139,13 @@ class SlicesReader(IndexedReader):
     def labels(self, column: str) -> NDArray[Any]:
         if column not in self.columns:
             raise ValueError(f"class_column must be one of {list(self.columns)}, not {column!r}")
-        labels = np.asarray(self._stores[self.columns.index(column)].read(np.arange(len(self)), np.empty))
+        values = self._stores[self.columns.index(column)].read(np.arange(len(self)), np.empty)
+        if isinstance(values, list) and not isinstance(values[0], str | bytes):
+            if any(is_masked(each) and each.mask.any() for each in values):
+                raise ValueError(f"class_column {column!r} has masked values, which are in no class")
+            if all(np.ndim(each) == 0 for each in values):
+                values = stack(column, values)
+        labels = np.asarray(values)
         if labels.ndim != 1 or labels.dtype.hasobject:
             raise ValueError(f"class_column {column!r} must hold one number or string a row")
         return labels
