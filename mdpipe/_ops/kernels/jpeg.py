@@ -135,8 +135,10 @@ def _with_filler(body: bytes, one_scan: bool) -> bytes:
         if pieces[1::2] != restarts[:-1]:
             raise ValueError("a restart marker is missing")
         if one_scan and len(pieces) > 1:
-            # Unused bytes before a restart marker mean damage. Those warned of must be at the very end.
-            pieces[-1] = pieces[-1].rstrip(b"\xff")[:-1]
+            # Unused bytes before a restart marker mean damage. To show that those warned of are at the
+            # very end instead, put a byte with the other first bit in place of the last.
+            last = pieces[-1].rstrip(b"\xff")
+            pieces[-1] = last[:-1].rstrip(b"\xff") + (b"\x40" if last[-1:] >= b"\x80" else b"\xa5")
         # The last interval gets a restart marker too, in case the scan was cut just before one.
         filled = [data.rstrip(b"\xff") + _FILLER + marker for data, marker in zip(pieces[::2], restarts)]
         parts += [body[at:start], *filled, _FILLER, found.group()]
