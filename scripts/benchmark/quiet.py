@@ -10,7 +10,7 @@ from typing import TypeVar
 from . import pages, usage
 
 Result = TypeVar("Result")
-_REPEATS = 15
+_REPEATS, _MOST_WASTED_S = 15, 75
 _LONGEST_WAIT_S = 2.0
 
 
@@ -23,22 +23,24 @@ class Referee:
 
     def __init__(self, name: str, lenient: bool = False) -> None:
         self._name, self._lenient = name, lenient
-        self.repeats = 0
+        self.repeats, self._wasted_s = 0, 0.0
         self.accepted: list[usage.Disturbance] = []
 
-    def undisturbed(self, measure: Callable[[], Result]) -> Result:
+    def undisturbed(self, measure: Callable[[], Result], undo: Callable[[], None] = lambda: None) -> Result:
         while True:
-            watch = usage.Watch()
+            began, watch = time.monotonic(), usage.Watch()
             result = measure()
             disturbance = watch.read()
             if self._lenient or not disturbance.too_much:
                 self.accepted.append(disturbance)
                 return result
-            if self.repeats == _REPEATS:
-                raise Disturbed(f"{disturbance}, and {_REPEATS} measurements had been repeated already")
+            if self.repeats == _REPEATS or self._wasted_s > _MOST_WASTED_S:
+                raise Disturbed(f"{disturbance}, and {self.repeats} measurements had been repeated already")
             self.repeats += 1
             print(f"{self._name}: {disturbance}; repeating ({self.repeats} of {_REPEATS})", flush=True)
+            undo()
             _wait_for_quiet()
+            self._wasted_s += time.monotonic() - began
 
 
 def _wait_for_quiet() -> None:

@@ -27,6 +27,7 @@ _CORES = len(os.sched_getaffinity(0))
 _PACKAGES = ("mindspore", "torch", "torchvision", "spdl", "grain", "tensorflow_cpu", "tokenizers", "numpy")
 _SWEEP_TURN = 0.6  # of a round's turn
 _FEWEST_ROUNDS = 3
+_DROP_IN_WARM_S = 15  # on `remote`, to start hundreds of workers that have torch loaded
 
 
 def data_folder(chosen: argparse.Namespace, name: str, given: Path | None = None) -> str:
@@ -182,17 +183,16 @@ class Race:
         attempts: list[Contestant] = []
 
         def first_batch() -> float:
-            if attempts:
-                attempts[-1].close()
             attempts.append(contestant := self._start(loader))
             contestant.open(Job(self.pipeline, self.folder, setting))
             return time.perf_counter() - contestant.started_s
 
         try:
-            first_batch_s = self.referee.undisturbed(first_batch)
+            first_batch_s = self.referee.undisturbed(first_batch, undo=lambda: attempts[-1].close())
             with (contestant := attempts[-1]).awake():
                 contestant.call("save_first", path=str(self._samples / f"{loader}.npz"))
-                contestant.consume(self.workload.warm_s if contestant.tunes_itself else 0.3)
+                warm_s = _DROP_IN_WARM_S if loader == "drop-in" else self.workload.warm_s
+                contestant.consume(warm_s if contestant.tunes_itself else 0.3)
         except LoaderFailed:
             attempts[-1].close()
             raise
