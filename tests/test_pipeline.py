@@ -167,3 +167,31 @@ def test_one_supervisor_serves_all_pipelines_and_loads_no_numpy():
         pid = first.stats().supervisor_pid
         assert second.stats().supervisor_pid == pid
         assert not any("numpy" in each.path for each in psutil.Process(pid).memory_maps())
+
+
+@pytest.mark.parametrize("side", [8, 300], ids=["small rows", "rows that meet the byte limit"])
+def test_each_function_is_called_once_a_row_between_built_in_transforms(tmp_path, side):
+    def logged(name, function):
+        def call(x):
+            with open(tmp_path / name, "ab") as file:
+                file.write(b".")
+            return function(x)
+
+        return call
+
+    ragged = logged("first", lambda x: np.full((9 + x % 5, 9, 3), x % 251, np.uint8))
+    operations = [ragged, ds.vision.Resize((side, side)), logged("second", np.copy), ds.vision.HWC2CHW()]
+    dataset = numbers(1500).map(operations).map(lambda image: image[0, 0, 0])
+    assert first_column(dataset) == [x % 251 for x in range(1500)]
+    assert [(tmp_path / name).stat().st_size for name in ("first", "second")] == [1500, 1500]
+
+
+def test_a_bucket_measures_each_row_once():
+    calls = []
+    rows = numbers(12).map(lambda x: np.arange(x % 4 + 1))
+    dataset = rows.bucket_batch_by_length(
+        "x", [3, 6], [2, 2, 2], lambda x: calls.append(0) or len(x), {"x": ([None], 0)}, True
+    )
+    ds.config.set_debug_mode(True)
+    assert [np.shape(batch) for batch in first_column(dataset)] == [(2, 2), (2, 5)] * 3
+    assert len(calls) == 12

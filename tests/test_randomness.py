@@ -1,15 +1,17 @@
 """Draws depend on the seed, the op and the row, and on nothing else."""
 
+import json
 import logging
 import random
 
+import drawing_pipelines as recorded
 import numpy as np
 import pytest
 from support import debug_mode, first_column, numbers
 
 import mdpipe as ds
-from mdpipe._ops.seeding import Seeder
 
+SLOW = ("torch", "seldom", "restores")
 MODULE_GENERATOR = np.random.default_rng()
 
 
@@ -107,29 +109,24 @@ def test_a_shuffle_buffer_is_uniform():
     assert all(sorted(order) == list(range(6)) for order in orders.tolist())
 
 
-def helper(x):
-    return x + random.random()
-
-
-ALIAS = np.random.normal
-WEIGHTS = np.ones(3)
-
-
 @pytest.mark.parametrize(
-    ("function", "inert"),
-    [
-        (lambda x: x + 1, True),
-        (lambda x: np.clip(x * WEIGHTS, 0, len(x)).astype(np.float32), True),
-        (lambda x: x + np.random.normal(), False),
-        (lambda x: helper(x), False),
-        (lambda x: x + ALIAS(), False),
-        (lambda x, f=ALIAS: f(), False),
-        (lambda x: [helper(each) for each in x], False),
-        (lambda x: getattr(np, x).normal(), False),
-        (lambda x: __import__("random").gauss(0, 1), False),
-        (Holder(), False),
-        (np.random.permutation, False),
-    ],
+    "name", [pytest.param(name, marks=[pytest.mark.slow] * (name in SLOW)) for name in recorded.PIPELINES]
 )
-def test_seeding_is_left_out_only_where_nothing_can_draw(function, inert):
-    assert Seeder([function]).inert is inert
+@pytest.mark.parametrize("debug", [True, pytest.param(False, marks=pytest.mark.slow)])
+def test_the_first_releases_draws_and_states_still_hold(name, debug):
+    ds.config.set_debug_mode(debug)
+    if name == "torch":
+        pytest.importorskip("torch")
+    sample = json.loads(recorded.SAMPLE.read_text())[name]
+    ds.config.set_seed(11)
+    with recorded.PIPELINES[name]().create_tuple_iterator(output_numpy=True) as iterator:
+        assert recorded.values(iterator, 50) == pytest.approx(sample["first"] + sample["rest"], abs=1e-6)
+        iterator.load_state_dict(sample["state"])
+        assert recorded.values(iterator, 45) == pytest.approx(sample["rest"], abs=1e-6)
+
+
+def test_an_older_state_finishes_its_epoch_with_the_sources_generator_seeded_by_row(backend):
+    sample = json.loads(recorded.SAMPLE.read_text())["holding"]
+    with recorded.holding_generator().create_tuple_iterator(output_numpy=True) as iterator:
+        iterator.load_state_dict(sample["state"])
+        assert recorded.values(iterator, 8) == sample["rest"][:8]

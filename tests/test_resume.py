@@ -192,6 +192,74 @@ def test_a_generator_may_supply_its_own_state(tmp_path):
     assert not began.exists()
 
 
+class Rewinds:
+    """Its own iterator. It has no place until `__iter__`, which also rewinds it."""
+
+    def __iter__(self):
+        self.cursor = {"at": 0}
+        return self
+
+    def __next__(self):
+        if self.cursor["at"] == 9:
+            raise StopIteration
+        self.cursor["at"] += 1
+        return self.cursor["at"]
+
+    def state_dict(self):
+        return dict(self.cursor)
+
+    def load_state_dict(self, state):
+        self.cursor.update(state)
+
+
+class OpenFromTheStart(Rewinds):
+    def __init__(self):
+        self.cursor = {"at": 0}
+
+
+class TakesItsStateFirst(OpenFromTheStart):
+    def __iter__(self):
+        self.cursor = vars(self).pop("given", {"at": 0})
+        return self
+
+    def load_state_dict(self, state):
+        self.given = state
+
+
+@pytest.mark.parametrize("source", [Rewinds, OpenFromTheStart, TakesItsStateFirst])
+def test_a_source_that_is_its_own_iterator_resumes(source, caplog):
+    ds.config.set_debug_mode(True)
+    with ds.GeneratorDataset(source(), "x").create_tuple_iterator(output_numpy=True) as iterator:
+        got = [int(next(iterator)[0]) for _ in range(4)]
+        state = iterator.state_dict()
+    with ds.GeneratorDataset(source(), "x").create_tuple_iterator(output_numpy=True) as iterator:
+        iterator.load_state_dict(state)
+        assert got + [int(x) for _ in range(3) for (x,) in iterator] == list(range(1, 10)) * 3
+    assert not caplog.text
+
+
+def test_a_source_whose_state_counts_epochs_is_told_that_each_starts_afresh(caplog):
+    class Counts:
+        epoch = 0
+
+        def __iter__(self):
+            yield from range(10 * self.epoch, 10 * self.epoch + 3)
+            self.epoch += 1
+
+        def state_dict(self):
+            return {"epoch": self.epoch}
+
+        def load_state_dict(self, state):
+            self.epoch = state["epoch"]
+
+    with (
+        debug_mode(),
+        ds.GeneratorDataset(Counts(), "x").create_tuple_iterator(output_numpy=True) as iterator,
+    ):
+        assert [int(x) for _ in range(3) for (x,) in iterator] == [0, 1, 2] * 3
+    assert caplog.text.count("every epoch starts from its first state_dict()") == 1
+
+
 def test_a_generator_that_does_not_repeat_itself_is_an_error_not_wrong_rows():
     dataset = ds.GeneratorDataset(lambda: iter(np.random.default_rng().random(9)), "x")
     with debug_mode(), dataset.create_tuple_iterator() as iterator:

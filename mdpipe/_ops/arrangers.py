@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import count
 from typing import Any
@@ -188,6 +188,7 @@ class BucketOp(_Batching):
     pad_to_boundary: bool
     drop_remainder: bool
     collator: Collator
+    _giving: int = field(default=0, init=False)  # the bucket of the batch being assembled
 
     def fingerprint(self) -> Any:
         settings = [self.columns, self.boundaries, self.sizes, self.pad_to_boundary, self.drop_remainder]
@@ -224,17 +225,19 @@ class BucketOp(_Batching):
             bucket = self._bucket(state, state.rows[name])
             buckets[bucket].append(name)
             if len(buckets[bucket]) == self.sizes[bucket]:
+                self._giving = bucket
                 yield buckets[bucket] + holes, 0
                 buckets[bucket], holes = [], []
-        for ids in () if self.drop_remainder else buckets:
+        for bucket, ids in enumerate(() if self.drop_remainder else buckets):
             if ids:
+                self._giving = bucket
                 yield ids, 0
 
     def pad_info(self, state: Pass, rows: list[Row]) -> PadInfo | None:
         given = self.collator.pad_info
         if not self.pad_to_boundary or not given:
             return None
-        bucket = self._bucket(state, rows[0])
+        bucket = self._bucket(state, rows[0]) if state.replaying else self._giving
         if bucket == len(self.boundaries):
             raise Fatal("with pad_to_bucket_boundary, every row must be shorter than the last boundary")
         size = self.boundaries[bucket] - 1

@@ -7,15 +7,15 @@ import time
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableSequence, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from mdpipe._ops.contracts import Allocate, Values
 from mdpipe._ops.draws import Keys, combine, current, scramble
-from mdpipe._ops.op import Op
-from mdpipe._ops.seeding import Seeder
+from mdpipe._ops.seeding import Seeder, restore_held
+from mdpipe._ops.unseeded import unseeded
 from mdpipe._plan.errors import Failure
 from mdpipe._plan.graph import Node, Plan
 from mdpipe._plan.work import DONE, Outcome, Work
@@ -43,12 +43,21 @@ class _TooMany(Exception):
         self.rows = rows
 
 
+class Runnable(Protocol):
+    """What a job needs of an `Op`."""
+
+    def start(self, worker: int, pool_size: int) -> None: ...
+    def run(self, job: Job) -> None: ...
+    def locate(self, position: int, index: int) -> str | None: ...
+    def user_code(self) -> list[Any]: ...
+
+
 @dataclass(frozen=True)
 class Host:
     """Where ops run."""
 
     plan: Plan
-    ops: Sequence[Op]
+    ops: Sequence[Runnable]
     seat: MutableSequence[int] | memoryview  # the key and index of the row being run, for others to see
     passes: tuple[type[BaseException], ...] = ()  # exceptions that are not about a row
 
@@ -82,7 +91,10 @@ class Job:
         self.at: Sequence[int] | None = None  # the key of the row to blame for an error that escapes
 
     def pass_key(self) -> int:
-        """Repeats count from the source, and a first pass adds nothing, so appending one changes no draw."""
+        """The random key of this pass over the data: of its seed, its epoch and each `repeat`'s count.
+
+        Repeats are numbered from the source and a count of 0 is left out, so appending one changes no draw.
+        """
         epoch, *repeats = self.work.pass_id
         return combine(self.work.seed, epoch, *(x for p in enumerate(repeats[::-1]) if p[1] for x in p))
 
@@ -130,7 +142,7 @@ class Job:
         return describe(name, error, row, path, epoch, pickles=not self.work.careful)
 
     def reject(self, error: BaseException, key: NDArray[np.uint64]) -> Block | None:
-        """Apply the error mode to a row, and return the hole that stands for it, if any."""
+        """Apply the error mode to a row. In "replace" mode, returns its placeholder, which has no columns."""
         failure = self.describe(error, key.tolist())
         mode = self.host.plan.settings.error_mode
         if mode == "return" or isinstance(error, Fatal) or not self.node.fallible:
@@ -140,7 +152,7 @@ class Job:
         return Block.of(key[None].copy(), (), []) if mode == "replace" else None
 
     def fail_unit(self, error: BaseException, key: NDArray[np.uint64]) -> None:
-        """The next unit, a single row, is bad. The job ends with it, so its place is known."""
+        """Record the next unit, a single row, as bad. It must be the job's last, which is how it is found."""
         hole = self.reject(error, key)
         if self.failure is None:
             self.add(hole, 1, [0] if hole is None else None)
@@ -170,17 +182,44 @@ class Job:
     def each(
         self,
         call: Callable[..., Any],
-        arguments: Iterable[Iterable[Any]],
+        arguments: Callable[[], Iterable[Iterable[Any]]],
         keys: NDArray[np.uint64],
         names: Sequence[str] | None,
         seeder: Seeder | None,
         allocate: Allocate,
         salt: int = 0,
     ) -> Partial:
-        """Call a function on rows until one fails or a limit is reached.
+        """Call a function on rows from the front, until one fails or a limit is reached.
 
-        Without `names`, the first result shows how many columns there are.
+        Without `names`, the first result shows how many columns there are. If `may_redo`, the rows run
+        unseeded, and are run again if they turn out to draw; `arguments` must then give fresh values.
         """
+        if seeder is not None and (rows := self.may_redo(seeder, len(keys))):
+            watch = seeder.watch(int(self.hashes(keys[:1], salt)[0]))
+            try:
+                done = self._each(call, arguments(), keys[:rows], names, None, allocate, salt)
+            finally:
+                drew = seeder.drew(watch)
+            if not drew or done.rows + (done.error is not None) == 1:  # the first row was seeded
+                return done
+            self.deadline = time.monotonic() + self.work.max_s
+            allocate = np.empty  # the first attempt may have used up the slot
+        return self._each(call, arguments(), keys, names, seeder, allocate, salt)
+
+    def may_redo(self, seeder: Seeder, rows: int) -> int:
+        """How many of these rows `each` will run unseeded."""
+        return 0 if self.node.stateful or self.work.careful else seeder.rows_to_watch(rows)
+
+    def _each(
+        self,
+        call: Callable[..., Any],
+        arguments: Iterable[Iterable[Any]],
+        keys: NDArray[np.uint64],
+        names: Sequence[str] | None,
+        seeder: Seeder | None,
+        allocate: Allocate,
+        salt: int,
+    ) -> Partial:
         builders = self.builders(len(names or ()), len(keys), allocate)
         append = builders[0].append if len(builders) == 1 else None
         seat, cell, clock, deadline = self.host.seat, current.cell, time.monotonic, self.deadline
@@ -379,7 +418,11 @@ def perform(job: Job, open_body: Callable[[Any], Block]) -> None:
     cell = current.cell[:]  # a flat_map runs a pipeline inside a row
     try:
         job.inputs = [[open_body(piece[0]).select(*piece[1:]) for piece in port] for port in job.work.inputs]
-        job.host.ops[job.node.stage].run(job)
+        op = job.host.ops[job.node.stage]
+        op.run(job)
+        nested = cell[0] is not None
+        if unseeded.active and not nested and not job.node.sequential:
+            unseeded.check(job.node.name, [each for each in op.user_code() if each is not None])
     except job.host.passes:
         raise
     except BaseException as error:
@@ -387,3 +430,4 @@ def perform(job: Job, open_body: Callable[[Any], Block]) -> None:
     finally:
         current.cell[:] = cell
         job.host.seat[0] = 0
+        restore_held()

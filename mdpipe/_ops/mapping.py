@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import math
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property, partial
 from itertools import groupby
 from typing import Any
@@ -22,15 +23,11 @@ from mdpipe._ops.order import permute
 from mdpipe._ops.seeding import Seeder
 from mdpipe._transport.block import Block
 from mdpipe._transport.builder import column_of
-from mdpipe._transport.columns import Blobs, Column, Dense
+from mdpipe._transport.columns import Column, Dense
 
 _MAX_RAGGED_ROWS = 64  # compressed rows can grow a hundredfold, so a chunk of them is run in parts
+_OVERRUN = 2  # past this many times a chunk's byte limit, rows that were begun are left for the next task
 _BY_REFERENCE_ROW_BYTES = 32 << 10
-
-
-def _needs_seeding(seeder: Seeder, columns: Iterable[Column]) -> Seeder | None:
-    plain = not any(isinstance(column, Blobs) and column.kind == "object" for column in columns)
-    return None if seeder.inert and plain else seeder
 
 
 def _input_columns(block: Block, names: Sequence[str]) -> list[Column]:
@@ -85,6 +82,7 @@ class MapOp(_RowOp):
     inputs: tuple[str, ...] | None
     outputs: tuple[str, ...] | None
     worker_init: Callable[[int], None] | None = None
+    _row_bytes: int = field(default=0, init=False)  # of the latest results
 
     def fingerprint(self) -> Any:
         return [self.inputs, self.outputs, [describe_function(each) for each in flatten(self.operations)]]
@@ -93,40 +91,65 @@ class MapOp(_RowOp):
         return [each for each in flatten(self.operations) if not is_builtin(each)]
 
     @cached_property
-    def _segments(self) -> list[Chain | tuple[list[Any], Seeder]]:
+    def _segments(self) -> list[Chain | list[Any]]:
+        """Runs of built-in transforms, compiled, and runs of the user's functions."""
         runs = [(builtin, list(run)) for builtin, run in groupby(flatten(self.operations), is_builtin)]
-        return [compile_chain(run) if builtin else (run, Seeder(run)) for builtin, run in runs]
+        return [compile_chain(run) if builtin else run for builtin, run in runs]
+
+    @cached_property
+    def _seeder(self) -> dict[int, Seeder]:
+        """By the number of the segment."""
+        return {n: Seeder(each) for n, each in enumerate(self._segments) if not isinstance(each, Chain)}
 
     def prepare(self) -> None:
         for segment in self._segments:
             if isinstance(segment, Chain):
                 segment.prepare()
+        super().prepare()
 
     def run_block(self, job: Job, block: Block) -> None:
         inputs = self.inputs or block.names[:1]
-        outputs = self.outputs or inputs
-        keys = all_keys = block.keys()
-        job.at = keys[0].tolist()
-        done = Partial(_input_columns(block, inputs), block.rows)
-        if job.node.stateful and len(self._segments) > 1:  # no row may be run and then run again
-            keys = keys[:1]
-        error = None
-        for salt, segment in enumerate(self._segments):
-            last = salt == len(self._segments) - 1
-            allocate = job.allocate if last else np.empty
+        job.at = block.keys()[0].tolist()
+        if min(self._seeder, default=len(self._segments)) >= len(self._segments) - 1:
+            self._run_from(0, job, block, inputs, _input_columns(block, inputs))
+            return
+        # Rows that a user's function has made are finished even past the byte limit, so start few enough.
+        room = (job.work.max_bytes - job.nbytes) // self._row_bytes if self._row_bytes else 1
+        block = block.slice(0, 1 if job.node.stateful else max(1, min(room, block.rows)))
+        units, nbytes = job.units, job.nbytes
+        self._run_from(0, job, block, inputs, _input_columns(block, inputs))
+        self._row_bytes = max(1, (job.nbytes - nbytes) // max(1, job.units - units))
+
+    def _run_from(
+        self, number: int, job: Job, block: Block, inputs: Sequence[str], columns: list[Column]
+    ) -> None:
+        """Take rows from the front of `columns` through the segment of this number, and all later ones."""
+        segment, outputs = self._segments[number], self.outputs or inputs
+        last = number == len(self._segments) - 1
+        called = number > min(self._seeder, default=number)  # stopping would waste a user's function's calls
+        while True:
+            keys, before = block.keys(), job.units
             if isinstance(segment, Chain):
-                done = _run_chain(job, segment, done.columns, keys, allocate, salt)
+                done = _run_chain(job, segment, columns, keys, job.allocate if last else np.empty, number)
             else:
-                done = _run_functions(job, segment, done.columns, keys, outputs if last else None, salt)
-            if done.rows < len(keys) or done.error is not None:
-                keys, error = keys[: done.rows], done.error
-            if not done.rows:
-                break
-        if done.rows:
-            as_row(tuple(done.columns), outputs)
-            job.add(block.slice(0, done.rows).replace(inputs, outputs, done.columns), done.rows)
-        if error is not None:
-            job.fail_unit(error, all_keys[done.rows])
+                deadline, job.deadline = job.deadline, math.inf if called else job.deadline
+                names = outputs if last else None
+                done = _run_functions(job, segment, self._seeder[number], columns, keys, names, number)
+                job.deadline = deadline
+            if done.rows and last:
+                as_row(tuple(done.columns), outputs)
+                job.add(block.slice(0, done.rows).replace(inputs, outputs, done.columns), done.rows)
+            elif done.rows:
+                self._run_from(number + 1, job, block.slice(0, done.rows), inputs, done.columns)
+            if job.units - before < done.rows or job.failure is not None or job.bad:
+                return
+            if done.error is not None:
+                job.fail_unit(done.error, keys[done.rows])
+                return
+            if not called or done.rows == block.rows or job.nbytes > _OVERRUN * job.work.max_bytes:
+                return
+            columns = [column.slice(done.rows, block.rows) for column in columns]
+            block = block.slice(done.rows, block.rows)
 
 
 def _run_chain(
@@ -145,20 +168,24 @@ def _run_chain(
 
 def _run_functions(
     job: Job,
-    segment: tuple[list[Any], Seeder],
+    functions: list[Any],
+    seeder: Seeder,
     columns: list[Column],
     keys: NDArray[np.uint64],
     outputs: Sequence[str] | None,
     salt: int,
 ) -> Partial:
     """Without `outputs`, built-ins follow, and the first result shows how many values they get."""
-    functions, seeder = segment
     call = functions[0] if len(functions) == 1 else lambda *values: call_in_order(functions, values)
     # What an earlier segment made is this job's own, and needs no second copy.
     own = salt > 0 and all(isinstance(c, Dense) and c.array.flags.writeable for c in columns)
-    rows = zip(*[column.views() if own else column.copies() for column in columns])
+    own = own and not job.may_redo(seeder, len(keys))
+
+    def rows() -> Iterator[tuple[Any, ...]]:
+        return zip(*[column.views() if own else column.copies() for column in columns])
+
     allocate = np.empty if outputs is None else job.allocate
-    return job.each(call, rows, keys, outputs, _needs_seeding(seeder, columns), allocate, salt)
+    return job.each(call, rows, keys, outputs, seeder, allocate, salt)
 
 
 def describe_function(function: Any) -> str:
@@ -276,9 +303,14 @@ class FilterOp(_RowOp):
         keys, predicate = block.keys(), self.predicate
         job.at = keys[0].tolist()
         columns = _input_columns(block, self.inputs or block.names)
-        rows = zip(*[column.copies() for column in columns])
-        seeder = _needs_seeding(self._seeder, columns)
-        done = job.each(lambda *values: bool(predicate(*values)), rows, keys, ["keep"], seeder, np.empty)
+        done = job.each(
+            lambda *values: bool(predicate(*values)),
+            lambda: zip(*[column.copies() for column in columns]),
+            keys,
+            ["keep"],
+            self._seeder,
+            np.empty,
+        )
         if done.rows:
             verdicts = np.asarray(done.columns[0].values())
             _keep(job, block.slice(0, done.rows), np.flatnonzero(verdicts).tolist())

@@ -5,10 +5,10 @@ from __future__ import annotations
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-if TYPE_CHECKING:
-    from mdpipe._ops.job import Job
+from mdpipe._ops.job import Job
+from mdpipe._ops.seeding import prepare_seeding
 
 Length = float | None
 """Rows in a pass: a whole number, ENDLESS, or None where only a run can tell."""
@@ -34,11 +34,13 @@ class Op(ABC):
         """Whether running it changes an object of the user's in a way that its rows depend on."""
         return False
 
-    def prepare(self) -> None:  # noqa: B027
-        """Import what is needed, once, before workers fork. Runs no user code."""
+    def prepare(self) -> None:
+        """Import and look up what is needed, once, before workers fork. Runs no user code."""
+        self._found_generators = prepare_seeding(self.user_code())
 
     def start(self, worker: int, pool_size: int) -> None:
         """Called in each worker before its first task. A replaced worker has its predecessor's id."""
+        vars(self).pop("_seeder", None)  # debug mode reuses an op, and `worker_init` may make generators
         if self.worker_init is not None:
             self.worker_init(worker)
 

@@ -1,192 +1,192 @@
-"""Seeding every generator that a user's function might draw from, before each call."""
+"""Seeding the generators that a user's function may draw from, so that its draws depend on the row alone."""
 
 from __future__ import annotations
 
-import dis
-import functools
 import random
 import sys
-import types
-from collections import deque
+import threading
+import weakref
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 
+from mdpipe._ops import generators
 from mdpipe._ops.draws import combine
+from mdpipe._ops.generators import engine, seed_on_import, seed_opencv, seed_torch
+from mdpipe._ops.reach import instances_within
+from mdpipe._ops.reach import reachable as reachable
+from mdpipe._ops.unseeded import unseeded
+from mdpipe._ops.watching import Watch, can_watch
 
-_MAX_OBJECTS = 20_000
-_MAX_ITEMS = 256  # of one container: a long one is data
-_ATOMS = (type(None), bool, int, float, complex, str, bytes, range, np.generic, np.dtype)
-_PURE_MODULES = {"math", "numpy", "operator", "time"}
-_PURE_BUILTINS = set(
-    "abs all any bool bytes dict divmod enumerate float int isinstance len list max min ord pow range "  # noqa: SIM905
-    "reversed round set sorted str sum tuple zip".split()
-)
-
-
-def _codes(code: types.CodeType) -> Iterator[types.CodeType]:
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
-            yield from _codes(constant)
+_MAX_DISTANT = 64  # each costs about 10 µs a row
+_MIN_WATCHED_ROWS = 32  # a watch costs as much as seeding about ten rows
+_TRIAL_ROWS = 8  # watched one at a time, so that a function that draws on most rows has no chunk redone
 
 
-def _names(function: types.FunctionType) -> list[str]:
-    return [name for code in _codes(function.__code__) for name in code.co_names]
+class Found:
+    """The generators within one function or dataset."""
+
+    def __init__(self, root: Any) -> None:
+        self.root = root  # keeps its id taken
+        self.generators = instances_within(root, generators.generator_types())
+
+    def __reduce__(self) -> Any:
+        return tuple, ()  # it means nothing in another process
 
 
-def _captured(function: types.FunctionType) -> Iterator[Any]:
-    for cell in function.__closure__ or ():
-        try:
-            yield cell.cell_contents
-        except ValueError:  # not yet assigned
-            continue
-    yield from function.__defaults__ or ()
-    yield from (function.__kwdefaults__ or {}).values()
+_found: weakref.WeakValueDictionary[int, Found] = weakref.WeakValueDictionary()
 
 
-def _is_library(module: str | None) -> bool:
-    """Libraries keep their generators on instances, so their code is not searched."""
-    top = (module or "").partition(".")[0]
-    path = getattr(sys.modules.get(top), "__file__", None) or ""
-    return top == "mdpipe" or top in sys.stdlib_module_names or "-packages" in path
+def prepare_seeding(code: Iterable[Any]) -> list[Found]:
+    """Search once, in the template: in a worker it would copy every page of a large dataset.
+
+    The results serve each `Seeder` for as long as the caller keeps them.
+    """
+    results = [Found(root) for root in code if root is not None]
+    _found.update({id(each.root): each for each in results})
+    if results:
+        unseeded.prepare()
+        if seed_on_import not in sys.meta_path:
+            sys.meta_path.insert(0, seed_on_import)
+    return results
 
 
-def _children(value: Any) -> Iterable[Any]:
-    if isinstance(value, types.FunctionType):
-        names = [] if value.__module__ != "__main__" and _is_library(value.__module__) else _names(value)
-        found = [value.__globals__[name] for name in names if name in value.__globals__]
-        modules = [m for m in found if isinstance(m, types.ModuleType) and not _is_library(m.__name__)]
-        return [*_captured(value), *found, *(vars(module).get(name) for module in modules for name in names)]
-    if isinstance(value, types.MethodType | types.BuiltinMethodType):
-        return [value.__self__, getattr(value, "__func__", None)]
-    if isinstance(value, functools.partial):
-        return [value.func, *value.args, *value.keywords.values()]
-    if isinstance(value, staticmethod | classmethod):
-        return [value.__func__]
-    if type(value) in (dict, list, tuple):
-        items = value.values() if isinstance(value, dict) else value
-        return items if len(value) <= _MAX_ITEMS else ()
-    if isinstance(value, type):
-        own = [
-            cls for cls in value.__mro__ if cls.__module__ == "__main__" or not _is_library(cls.__module__)
-        ]
-        return [member for cls in own for member in vars(cls).values()]
-    if isinstance(value, types.ModuleType):
-        return ()
-    members = list(value.values()) if isinstance(value, dict) and len(value) <= _MAX_ITEMS else []
-    for cls in type(value).__mro__:
-        for name, slot in vars(cls).items() if "__slots__" in vars(cls) or "__dict__" in vars(cls) else ():
-            if name == "__dict__" or isinstance(slot, types.MemberDescriptorType):
-                try:
-                    member = slot.__get__(value)
-                except (AttributeError, TypeError):
-                    continue
-                members += list(member.values()) if name == "__dict__" else [member]
-    return [*members, type(value)]
-
-
-def reachable(roots: Iterable[Any]) -> Iterator[Any]:
-    """The objects that some callables hold, nearest first, in an order that is the same in every process."""
-    queue, seen = deque(roots), dict[int, Any]()
-    while queue and len(seen) < _MAX_OBJECTS:
-        value = queue.popleft()
-        if id(value) not in seen and not issubclass(type(value), (*_ATOMS, np.ndarray)):
-            seen[id(value)] = value
-            yield value
-            queue.extend(_children(value))
-
-
-def _is_inert(value: Any, seen: set[int]) -> bool:
-    """True only if using the value surely draws from no generator, given arguments that are plain data."""
-    if isinstance(value, (*_ATOMS, np.ufunc)) or id(value) in seen:
-        return True
-    seen.add(id(value))
-    if type(value) is np.ndarray:
-        return not value.dtype.hasobject
-    if isinstance(value, types.ModuleType):
-        return value.__name__ in _PURE_MODULES
-    if type(value) in (tuple, list):
-        return len(value) <= _MAX_ITEMS and all(_is_inert(item, seen) for item in value)
-    if isinstance(value, type | types.BuiltinFunctionType):
-        return (value.__module__ or "") == "math" or (isinstance(value, type) and issubclass(value, _ATOMS))
-    if not isinstance(value, types.FunctionType):
-        members = {**vars(type(value)), **getattr(value, "__dict__", {})}
-        plain = type(value).__bases__ == (object,) and not _is_library(type(value).__module__)
-        skipped = ("__init__", "__dict__", "__weakref__", "__annotations__", "__slotnames__")
-        return plain and all(
-            _is_inert(member, seen) for name, member in members.items() if name not in skipped
+def held_generators(functions: list[Any]) -> list[Any]:
+    """A generator's place in this list is part of its seed."""
+    kinds, shared = generators.generator_types(), (random._inst, np.random.mtrand._rand)
+    near = [
+        value
+        for value in reachable(functions)
+        if issubclass(type(value), kinds)
+        and not issubclass(type(value), np.random.BitGenerator)
+        and not any(value is each for each in shared)
+    ]
+    known = {id(engine(each)) for each in (*near, *generators.global_engines())}
+    distant = []
+    for function in functions:
+        for generator in (_found.get(id(function)) or Found(function)).generators:
+            if id(engine(generator)) not in known and not isinstance(generator, random.SystemRandom):
+                known.add(id(engine(generator)))
+                distant.append(generator)
+    if len(distant) > _MAX_DISTANT:
+        names = ", ".join(getattr(each, "__name__", type(each).__name__) for each in functions)
+        unseeded.warn_once(
+            f"{names} holds {len(near) + len(distant):,} random generators, and only the first "
+            f"{len(near) + _MAX_DISTANT:,} are seeded for each row. Use mdpipe.rng() in their place"
         )
-    if any("rand" in name or name.startswith("__") for name in _names(value)):
-        return False
-    for step in (step for code in _codes(value.__code__) for step in dis.get_instructions(code)):
-        if step.opname in ("IMPORT_NAME", "STORE_GLOBAL", "LOAD_NAME"):
-            return False
-        if step.opname == "LOAD_GLOBAL":
-            scope = value.__globals__
-            if not (
-                _is_inert(scope[step.argval], seen) if step.argval in scope else step.argval in _PURE_BUILTINS
-            ):
-                return False
-    return all(_is_inert(item, seen) for item in _captured(value))
+    return near + distant[:_MAX_DISTANT]
 
 
-def _seed_bits(bits: np.random.BitGenerator, key: int) -> None:
-    bits.state = type(bits)(key).state
+class _Saved:
+    """What seeding has overwritten in the trainer's process."""
+
+    def __init__(self) -> None:
+        self.held: dict[int, tuple[Any, Any]] = {}
+        self.opencv: int | None = None
+
+
+class _Borrowing(threading.local):
+    saved: _Saved | None = None
+
+
+_borrowing = _Borrowing()
 
 
 class Seeder:
-    """Seeding costs about 8 µs a row, so it is left out for functions that provably never draw."""
+    """Seeds the global generators, and those that some functions hold."""
 
     def __init__(self, functions: Iterable[Any]) -> None:
-        functions = list(functions)
-        self.inert = all(_is_inert(function, set()) for function in functions)
-        shared = (random._inst, np.random.mtrand._rand)
-        torch = sys.modules.get("torch")
-        kinds = (
-            random.Random,
-            np.random.Generator,
-            np.random.RandomState,
-            *([torch.Generator] if torch else []),
-        )
-        self._held = [
-            value
-            for value in reachable(functions)
-            if issubclass(type(value), kinds) and not any(value is each for each in shared)
-        ]
+        self.held = held_generators(list(functions))
+        self._draws = bool(self.held)  # or a watch has seen a global generator used
+        self._quiet_watches = 0
+        if unseeded.active:
+            unseeded.seeded.update({id(engine(each)): each for each in self.held})
 
     def seed(self, key: int) -> None:
-        random.seed(key)
-        np.random.seed(key >> 32)
-        if (torch := sys.modules.get("torch")) is not None:
-            torch.default_generator.manual_seed(combine(key))
-        if self._held:
+        self.seed_globals(key)
+        self.seed_opencv(key)
+        if self.held:
             self.seed_held(key)
 
+    def seed_globals(self, key: int) -> None:
+        seed_on_import.key = key
+        random.seed(key)
+        np.random.seed(key >> 32)
+        seed_torch(key)
+
+    def seed_opencv(self, key: int) -> None:
+        if (saved := _borrowing.saved) is not None and saved.opencv is None:
+            saved.opencv = generators.draw_from_opencv()
+        seed_opencv(key)
+
     def seed_held(self, key: int) -> None:
-        for number, held in enumerate(self._held):
-            own = combine(key, number)
-            if isinstance(held, random.Random):
-                held.seed(own)
-            elif isinstance(held, np.random.Generator):
-                _seed_bits(held.bit_generator, own)
-            elif isinstance(held, np.random.RandomState):
-                held.seed(own >> 32)
-            else:
-                held.manual_seed(own)
+        saved = _borrowing.saved
+        for number, held in enumerate(self.held):
+            if saved is not None and id(engine(held)) not in saved.held:
+                saved.held[id(engine(held))] = held, generators.get_state(held)
+            generators.seed_generator(held, combine(key, number))
+
+    def rows_to_watch(self, rows: int) -> int:
+        """How many of these rows to run under a watch instead of seeding each, which costs about 8 µs."""
+        if self._draws or rows < _MIN_WATCHED_ROWS or not can_watch():
+            return 0
+        return 1 if self._quiet_watches < _TRIAL_ROWS else rows
+
+    def watch(self, key: int) -> Watch:
+        """The first row, whose key this is, is seeded as usual."""
+        watch = Watch()
+        self.seed(key)
+        watch.begin(key)
+        return watch
+
+    def drew(self, watch: Watch) -> bool:
+        """End a watch. After a draw, every row is seeded."""
+        self._draws = watch.end()
+        self._quiet_watches += not self._draws
+        return self._draws
+
+
+class StreamSeeder(Seeder):
+    """For a source that is read in order. The generators that it holds are its state, and are left alone."""
+
+    seeds_held = False  # only to finish a pass from an older state
+
+    def seed(self, key: int) -> None:
+        self.seed_globals(key)
+        if self.seeds_held:
+            self.seed_held(key)
+
+
+def restore_held() -> None:
+    """In the trainer's process, give the generators that functions hold their own states back."""
+    if (saved := _borrowing.saved) is not None:
+        while saved.held:
+            generators.set_state(*saved.held.popitem()[1])
 
 
 @contextmanager
 def global_generators_kept() -> Iterator[None]:
     """For running ops in the trainer's own process."""
     torch = sys.modules.get("torch")
-    states = random.getstate(), np.random.get_state(), torch and torch.get_rng_state()
+    states = random.getstate(), np.random.get_state(legacy=False), torch and torch.get_rng_state()
+    outer, saved = _borrowing.saved, _Saved()
+    _borrowing.saved = saved
+    hooks = sys.meta_path
+    if hooked := seed_on_import not in hooks:
+        sys.meta_path = [seed_on_import, *hooks]  # a new list, since another thread may be going through it
     try:
         yield
     finally:
+        if hooked:
+            hooks[:] = [each for each in sys.meta_path if each is not seed_on_import]
+            sys.meta_path = hooks
+        restore_held()
+        _borrowing.saved = outer
         random.setstate(states[0])
         np.random.set_state(states[1])
         if torch is not None:
             torch.set_rng_state(states[2])
+        if saved.opencv is not None:  # its state cannot be set, so it goes on from a draw of its own
+            seed_opencv(saved.opencv)

@@ -103,12 +103,9 @@ class ItemsOp(IndexedOp):
 
     @cached_property
     def _seeder(self) -> Seeder | None:
-        if type(self.source) in (list, tuple, range, np.ndarray):
-            return None
-        seeder = Seeder([self.source])
-        return None if seeder.inert else seeder
+        return None if type(self.source) in (list, tuple, range, np.ndarray) else Seeder([self.source])
 
     def read(self, job: Job, indices: NDArray[np.int64], keys: NDArray[np.uint64]) -> Partial:
         source, names, types = self.source, self.columns, self.types
         get = source.__getitem__ if types is None else lambda index: cast_row(source[index], names, types)
-        return job.each(get, zip(indices.tolist()), keys, names, self._seeder, job.allocate)
+        return job.each(get, lambda: zip(indices.tolist()), keys, names, self._seeder, job.allocate)

@@ -1,27 +1,21 @@
-"""The sources that can only be read onward: blocks of files, and plain generators."""
+"""The source that reads blocks of files, each from its start."""
 
 from __future__ import annotations
 
-import json
-import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from mdpipe._ops.contracts import BlockReader, Unreadable, Values
-from mdpipe._ops.draws import combine
-from mdpipe._ops.job import Fatal, Job, Sink, as_row
+from mdpipe._ops.job import Job
 from mdpipe._ops.op import Length, Op
 from mdpipe._ops.order import permute
-from mdpipe._ops.seeding import Seeder
-from mdpipe._ops.sources import cast_row, source_keys
+from mdpipe._ops.sources import source_keys
 from mdpipe._plan.work import FINAL, MORE
 from mdpipe._transport.block import Block
-from mdpipe._transport.builder import as_array
 
 _ROW_BITS = 36  # a position is the block's number, then the row's within it
 
@@ -30,9 +24,9 @@ _ROW_BITS = 36  # a position is the block's number, then the row's within it
 class _Open:
     """A stream that a worker keeps open between tasks, and the place that it has reached."""
 
-    place: tuple[Any, ...]
+    place: tuple[int, ...]  # the block and the row
     items: Iterator[Any]
-    waiting: Any = None
+    waiting: Any = None  # the rest of a piece that was read but not published
 
 
 @dataclass(eq=False)
@@ -74,7 +68,7 @@ class BlocksOp(Op):
         return self.reader.locate(position >> _ROW_BITS)
 
     def _plan_pass(self, key: int) -> list[tuple[int, int, int | None]]:
-        """Each unit's block, first row and last row plus one."""
+        """The blocks to read in this pass, in order: each one's number, first row, and end row if any."""
         blocks = np.arange(self.reader.num_blocks)
         order = (permute(len(blocks), key, blocks) if self.shuffle and len(blocks) else blocks).tolist()
         if self.num_shards == 1:
@@ -134,137 +128,3 @@ class BlocksOp(Op):
             job.fail_unit(done.error, keys[done.rows])
         used = done.rows + (done.error is not None)
         return [values[used:] for values in piece] if used < len(piece[0]) else None
-
-
-def _digest(values: Sequence[Any]) -> int:
-    """Of a row's arrays and text: enough to notice a generator that does not repeat itself."""
-    digest = 0
-    for value in values:
-        for part in value.values() if isinstance(value, dict) else [value]:
-            array = as_array(part)
-            if isinstance(part, str | bytes):
-                digest = zlib.crc32(ascii(part[:4096]).encode(), digest)
-            elif array is not None and array.dtype.kind in "biufcU" and array.dtype.itemsize != 16:
-                digest = zlib.crc32(array.flat[:4096].tobytes(), digest)
-    return digest
-
-
-def _has_state(value: Any) -> bool:
-    return hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
-
-
-@dataclass(eq=False)
-class GeneratorOp(Op):
-    """A generator function or an iterable.
-
-    Its memo is: the rows given, the last one's digest, its own state, and the rows made for all shards.
-    """
-
-    source: Any
-    columns: tuple[str, ...]
-    types: Sequence[np.dtype[Any]] | None = None
-    worker_init: Callable[[int], None] | None = None
-    num_shards: int = 1
-    shard_id: int = 0
-    exact: bool = False
-    _open: _Open | None = field(default=None, init=False)
-    _first_state: str | None = field(default=None, init=False)
-    _used: bool = field(default=False, init=False)
-
-    def length(self, inputs: Sequence[Length]) -> Length:
-        try:
-            size = len(self.source)
-        except TypeError:
-            return None
-        return len(range(self.shard_id, size, self.num_shards)) if self.exact else -(-size // self.num_shards)
-
-    def fingerprint(self) -> Any:
-        return self.columns
-
-    def user_code(self) -> list[Any]:
-        return [self.source]
-
-    def keeps_state(self) -> bool:
-        return _has_state(self.source)
-
-    @cached_property
-    def _seeder(self) -> Seeder | None:
-        seeder = Seeder([self.source])
-        return None if seeder.inert else seeder
-
-    def _begin(self, state: str | None) -> Iterator[Any]:
-        source = self.source
-        if _has_state(source):  # each pass starts from the same state, however far the last one got
-            self._first_state = self._first_state or self._state(source)
-            source.load_state_dict(json.loads(state or self._first_state))
-        items: Iterator[Any] = iter(source if hasattr(type(source), "__iter__") else source())
-        once = items is source and (type(source).__module__ in ("builtins", "itertools"))
-        if once and self._used:
-            raise Fatal("its iterator is used up; pass a function that makes it, so that each epoch gets one")
-        self._used = True
-        if state is not None and not _has_state(source):
-            items.load_state_dict(json.loads(state))  # type: ignore[attr-defined]
-        return items
-
-    @staticmethod
-    def _state(holder: Any) -> str:
-        state = holder.state_dict()
-        try:
-            return json.dumps(state)
-        except TypeError as error:
-            raise Fatal(f"its state_dict() must give what JSON can hold: {error}") from None
-
-    def run(self, job: Job) -> None:
-        skip, stop, memo = job.work.detail
-        base = combine(job.pass_key(), job.node.salt[0])
-        stream, self._open = self._open, None
-        at = skip
-        if stream is None or stream.place != (base, skip):
-            at = memo[0] if memo and memo[2] is not None else 0
-            job.at = (0, job.node.stage, 0, 0)
-            job.enter(base, 0, self._seeder)
-            stream = _Open((), self._begin(memo and memo[2]), memo[3] if at else 0)
-        sink, values = Sink(job, job.work.max_rows), None
-        try:
-            while stop is None or at < stop:
-                if sink.rows and sink.is_full():
-                    holder = next((each for each in (self.source, stream.items) if _has_state(each)), None)
-                    state = None if holder is None else self._state(holder)
-                    job.needs, job.note = MORE, [at, _digest(values or ()), state, stream.waiting]
-                    self._open = _Open((base, at), stream.items, stream.waiting)
-                    break
-                found = self._next_row(job, stream, base, at)
-                if found is None:
-                    break
-                key, values = found
-                at += 1
-                if at > skip:
-                    sink.add(key, self.columns, values)
-                elif memo and at == memo[0] and _digest(values) != memo[1]:
-                    raise Fatal("it gave other rows when it was run again, so its place cannot be found")
-        finally:
-            sink.flush()
-            job.units = sink.rows
-
-    def _next_row(self, job: Job, stream: _Open, base: int, at: int) -> tuple[Any, Sequence[Any]] | None:
-        """This shard's row number `at`. `stream.waiting` counts the rows that the generator has made."""
-        position = at * self.num_shards + self.shard_id
-        while (made := stream.waiting) <= position:
-            key = (base + made * 0x9E3779B97F4A7C15) & (2**64 - 1)
-            job.at = (key, job.node.stage, made, made)
-            job.enter(key if self._seeder is None else combine(key), made, self._seeder)
-            try:
-                row = next(stream.items)
-            except StopIteration:
-                if self.exact or made <= at * self.num_shards:
-                    return None
-                # The last round is short: wrap, so that every shard has as many rows.
-                again = _Open((), self._begin(None), 0)
-                wrapped = GeneratorOp(self.source, self.columns, self.types)
-                found = wrapped._next_row(job, again, base, position % made)
-                stream.items = iter(())
-                return found
-            stream.waiting = made + 1
-        if self.types is not None:
-            return job.at, cast_row(row, self.columns, self.types)
-        return job.at, as_row(row, self.columns)

@@ -7,10 +7,11 @@ from logging import WARNING
 from typing import Any
 
 from mdpipe._ops.arrangers import MixOp, ShuffleOp
+from mdpipe._ops.iterating import GeneratorOp
 from mdpipe._ops.mapping import SplitOp, ZipOp
 from mdpipe._ops.op import ENDLESS
 from mdpipe._ops.order import Selection, Window
-from mdpipe._ops.streaming import BlocksOp, GeneratorOp
+from mdpipe._ops.streaming import BlocksOp
 from mdpipe._plan.checks import check_bool, check_int
 from mdpipe._plan.graph import Kind, Node, Settings
 from mdpipe._runtime import ranks

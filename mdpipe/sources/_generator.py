@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from mdpipe._ops.iterating import GeneratorOp
 from mdpipe._ops.sources import ItemsOp
-from mdpipe._ops.streaming import GeneratorOp
 from mdpipe._plan.checks import check_names
 from mdpipe._plan.graph import Kind, Node
 from mdpipe.dataset import _nodes

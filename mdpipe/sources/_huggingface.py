@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from mdpipe._ops.draws import combine
+from mdpipe._ops.iterating import GeneratorOp
 from mdpipe._ops.job import Job
 from mdpipe._ops.readers.huggingface import Examples, Resumable, Streamed, TableReader
 from mdpipe._ops.sources import IndexedOp, ItemsOp, ReaderOp
-from mdpipe._ops.streaming import GeneratorOp
 from mdpipe._plan.checks import check_bool, check_names
 from mdpipe._plan.graph import Kind, Node
 from mdpipe.dataset import _nodes

@@ -1,0 +1,253 @@
+"""The source that reads a user's generator function or iterable, in order, in one worker."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from mdpipe._ops.draws import combine
+from mdpipe._ops.generators import dump_states, load_states
+from mdpipe._ops.job import Fatal, Job, Sink, as_row
+from mdpipe._ops.op import Length, Op
+from mdpipe._ops.seeding import StreamSeeder, held_generators
+from mdpipe._ops.sources import cast_row
+from mdpipe._ops.unseeded import unseeded
+from mdpipe._plan.work import MORE
+from mdpipe._transport.builder import as_array
+
+_KEPT_PASSES = 8  # more than can be prefetched and then dropped
+
+
+class _Memo(NamedTuple):
+    """What a task notes about where it stopped. Saved states hold it, as a list."""
+
+    rows: int  # given by this shard
+    digest: int  # of the last of them
+    state: str | None  # the source's own, as JSON
+    made: int  # rows made for all shards
+    # The states, as the pass began, of the generators that the source holds. Older states have none:
+    # their generators were seeded for each row, and still are for the rest of that pass.
+    generators: str | None = None
+
+
+@dataclass
+class _Reading:
+    """An iterator that the worker keeps open between tasks."""
+
+    items: Iterator[Any]
+    made: int = 0
+    generators: str | None = None
+    unreset: int | None = None  # see `_first_row_without_reset`
+    place: tuple[int, int] | None = None  # the key of the pass, and the rows given
+
+
+def _digest(values: Sequence[Any]) -> int:
+    """Of a row's arrays and text: enough to notice a generator that does not repeat itself."""
+    digest = 0
+    for value in values:
+        for part in value.values() if isinstance(value, dict) else [value]:
+            array = as_array(part)
+            if isinstance(part, str | bytes):
+                digest = zlib.crc32(ascii(part[:4096]).encode(), digest)
+            elif array is not None and array.dtype.kind in "biufcU" and array.dtype.itemsize != 16:
+                digest = zlib.crc32(array.flat[:4096].tobytes(), digest)
+    return digest
+
+
+def _has_state(value: Any) -> bool:
+    return hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
+
+
+@dataclass(eq=False)
+class GeneratorOp(Op):
+    source: Any
+    columns: tuple[str, ...]
+    types: Sequence[np.dtype[Any]] | None = None
+    worker_init: Callable[[int], None] | None = None
+    num_shards: int = 1
+    shard_id: int = 0
+    exact: bool = False
+    _open: _Reading | None = field(default=None, init=False)
+    _first_state: str | None = field(default=None, init=False)
+    _used: bool = field(default=False, init=False)
+    _passes_ended: int = field(default=0, init=False)
+    _generators_by_pass: dict[int, str] = field(default_factory=dict, init=False)
+
+    def length(self, inputs: Sequence[Length]) -> Length:
+        try:
+            size = len(self.source)
+        except TypeError:
+            return None
+        return len(range(self.shard_id, size, self.num_shards)) if self.exact else -(-size // self.num_shards)
+
+    def fingerprint(self) -> Any:
+        return self.columns
+
+    def user_code(self) -> list[Any]:
+        return [self.source]
+
+    def keeps_state(self) -> bool:
+        return _has_state(self.source) or bool(held_generators([self.source]))
+
+    @cached_property
+    def _seeder(self) -> StreamSeeder:
+        return StreamSeeder([self.source])
+
+    def _iterate(self) -> Iterator[Any]:
+        return iter(self.source if hasattr(type(self.source), "__iter__") else self.source())
+
+    def _begin(self, state: str | None) -> Iterator[Any]:
+        source = self.source
+        if _has_state(source):  # each pass starts from the same state, however far the last one got
+            # One that is its own iterator may have no state until `__iter__` has opened its cursor.
+            with contextlib.suppress(*[Exception] if isinstance(source, Iterator) else []):
+                if not self._used:
+                    self._first_state = self._state(source)
+                if (wanted := state or self._first_state) is not None:
+                    source.load_state_dict(json.loads(wanted))
+        items = self._iterate()
+        once = items is source and (type(source).__module__ in ("builtins", "itertools"))
+        if once and self._used:
+            raise Fatal("its iterator is used up; pass a function that makes it, so that each epoch gets one")
+        self._used = True
+        # The state is the iterator's own, or `__iter__` has rewound the one just given.
+        if state is not None and (
+            not _has_state(source) or (items is source and self._state(items) != state)
+        ):
+            items.load_state_dict(json.loads(state))  # type: ignore[attr-defined]
+        return items
+
+    @staticmethod
+    def _state(holder: Any) -> str:
+        state = holder.state_dict()
+        try:
+            return json.dumps(state)
+        except TypeError as error:
+            raise Fatal(f"its state_dict() must give what JSON can hold: {error}") from None
+
+    def _open_pass(self, job: Job, base: int, memo: _Memo | None) -> _Reading:
+        job.at = (0, job.node.stage, 0, 0)
+        seeder, state = self._seeder, memo.state if memo else None
+        seeder.seeds_held = memo is not None and memo.generators is None
+        generators = None
+        if not seeder.seeds_held:
+            own = state is not None or _has_state(self.source)
+            generators = "[]" if own else self._rewind_generators(job, base, memo)
+        unreset = self._first_row_without_reset(job, base) if state is None else None
+        job.enter(base, 0, seeder)
+        seeder.seed_opencv(base)
+        return _Reading(self._begin(state), memo.made if memo and state else 0, generators, unreset)
+
+    def _rewind_generators(self, job: Job, base: int, memo: _Memo | None) -> str:
+        """A pass that is run again must find the source's generators as it did the first time."""
+        held, known = self._seeder.held, self._generators_by_pass
+        if (states := memo.generators if memo else known.get(base)) is not None:
+            load_states(held, states)
+        elif held and not known and any(job.work.pass_id):
+            unseeded.warn_once(
+                f"{job.node.name} starts at a later epoch, but the random generator that its source holds is "
+                "as it was before the first, so the rows may differ from an unbroken run's. Draw from "
+                "mdpipe.rng(), which follows the epoch"
+            )
+        known.pop(base, None)
+        known[base] = states or dump_states(held)
+        if len(known) > _KEPT_PASSES:
+            del known[next(iter(known))]
+        return known[base]
+
+    def _first_row_without_reset(self, job: Job, base: int) -> int | None:
+        """Once, the digest of the row that would come next if the source kept the state that a pass left."""
+        if self._passes_ended != 1 or self._first_state is None:
+            return None
+        self._passes_ended += 1
+        if self._state(self.source) == self._first_state:
+            return None
+        with contextlib.suppress(Exception):  # StopIteration, if its state is just its place
+            job.enter(base, 0, self._seeder)
+            self._seeder.seed_opencv(base)
+            items = self._iterate()
+            job.enter(combine(base), 0, self._seeder)
+            return _digest(as_row(next(items), self.columns))
+        return None
+
+    def _compare_first_rows(self, job: Job, unreset: int, row: Any) -> None:
+        if _digest(as_row(row, self.columns)) != unreset:
+            unseeded.warn_once(
+                f"The source of {job.node.name} carries state from one epoch to the next, such as a count of "
+                "epochs, but every epoch starts from its first state_dict(). To vary the epochs, draw from "
+                "mdpipe.rng()"
+            )
+
+    def run(self, job: Job) -> None:
+        skip, stop, noted = job.work.detail
+        memo = _Memo(*noted) if noted else None
+        base = combine(job.pass_key(), job.node.salt[0])
+        reading, self._open = self._open, None
+        at = skip
+        if reading is None or reading.place != (base, skip):
+            at = memo.rows if memo and memo.state is not None else 0
+            reading = self._open_pass(job, base, memo)
+        sink, values = Sink(job, job.work.max_rows), None
+        holder = next((each for each in (self.source, reading.items) if _has_state(each)), None)
+        try:
+            while stop is None or at < stop:
+                # A source that resumes by running again needs a memo from its first row on.
+                if sink.rows and (sink.is_full() or (at == 1 and holder is None)):
+                    state = None if holder is None else self._state(holder)
+                    note = _Memo(at, _digest(values or ()), state, reading.made, reading.generators)
+                    job.needs, job.note = MORE, list(note if self._seeder.held else note[:4])
+                    self._open, reading.place = reading, (base, at)
+                    break
+                found = self._next_row(job, reading, base, at)
+                if found is None:
+                    self._passes_ended += 1
+                    break
+                key, values = found
+                at += 1
+                if at > skip:
+                    sink.add(key, self.columns, values)
+                elif memo and at == memo.rows and _digest(values) != memo.digest:
+                    raise Fatal("it gave other rows when it was run again, so its place cannot be found")
+        finally:
+            sink.flush()
+            job.units = sink.rows
+
+    def _next_row(self, job: Job, reading: _Reading, base: int, at: int) -> tuple[Any, Sequence[Any]] | None:
+        """This shard's row number `at`, with its key."""
+        position = at * self.num_shards + self.shard_id
+        while (made := reading.made) <= position:
+            key = (base + made * 0x9E3779B97F4A7C15) & (2**64 - 1)
+            job.at = (key, job.node.stage, made, made)
+            job.enter(combine(key), made, self._seeder)
+            try:
+                row = next(reading.items)
+            except StopIteration:
+                if self.exact or made <= at * self.num_shards:
+                    return None
+                # The last round is short: wrap, so that every shard has as many rows.
+                reading.items = iter(())
+                return self._wrap(job, reading, base, position % made)
+            if not made and reading.unreset is not None:
+                self._compare_first_rows(job, reading.unreset, row)
+            reading.made = made + 1
+        if self.types is not None:
+            return job.at, cast_row(row, self.columns, self.types)
+        return job.at, as_row(row, self.columns)
+
+    def _wrap(self, job: Job, reading: _Reading, base: int, at: int) -> tuple[Any, Sequence[Any]] | None:
+        """Row `at` of the pass again. Only some shards need one, so it must not move the held generators."""
+        held = self._seeder.held
+        after = dump_states(held)
+        load_states(held, reading.generators or after)
+        whole = GeneratorOp(self.source, self.columns, self.types)
+        whole._seeder = self._seeder
+        found = whole._next_row(job, _Reading(self._begin(None)), base, at)
+        load_states(held, after)
+        return found
