@@ -81,12 +81,11 @@ def load_states(generators: Sequence[Any], text: str) -> None:
         set_state(generator, state)
 
 
-def comparable(state: Any) -> Any:
-    """A state with its arrays and tensors as bytes, so that `==` works."""
+def state_hash(state: Any) -> int:
     if isinstance(state, dict):
-        return [comparable(value) for value in state.values()]
+        return hash(tuple(map(state_hash, state.values())))
     array = state.numpy() if hasattr(state, "numpy") else state
-    return array.tobytes() if isinstance(array, np.ndarray) else state
+    return hash(array.tobytes() if isinstance(array, np.ndarray) else state)
 
 
 def seed_torch(key: int) -> None:

@@ -98,7 +98,7 @@ class GeneratorOp(Op):
 
     @cached_property
     def _seeder(self) -> StreamSeeder:
-        return StreamSeeder([self.source])
+        return StreamSeeder(self.source)
 
     def _iterate(self) -> Iterator[Any]:
         return iter(self.source if hasattr(type(self.source), "__iter__") else self.source())
@@ -147,7 +147,7 @@ class GeneratorOp(Op):
 
     def _rewind_generators(self, job: Job, base: int, memo: _Memo | None) -> str:
         """A pass that is run again must find the source's generators as it did the first time."""
-        held, known = self._seeder.held, self._generators_by_pass
+        held, known = self._seeder.own, self._generators_by_pass
         if (states := memo.generators if memo else known.get(base)) is not None:
             load_states(held, states)
         elif held and not known and any(job.work.pass_id):
@@ -202,7 +202,7 @@ class GeneratorOp(Op):
                 if sink.rows and (sink.is_full() or (at == 1 and holder is None)):
                     state = None if holder is None else self._state(holder)
                     note = _Memo(at, _digest(values or ()), state, reading.made, reading.generators)
-                    job.needs, job.note = MORE, list(note if self._seeder.held else note[:4])
+                    job.needs, job.note = MORE, list(note if self._seeder.own else note[:4])
                     self._open, reading.place = reading, (base, at)
                     break
                 found = self._next_row(job, reading, base, at)
@@ -243,7 +243,7 @@ class GeneratorOp(Op):
 
     def _wrap(self, job: Job, reading: _Reading, base: int, at: int) -> tuple[Any, Sequence[Any]] | None:
         """Row `at` of the pass again. Only some shards need one, so it must not move the held generators."""
-        held = self._seeder.held
+        held = self._seeder.own
         after = dump_states(held)
         load_states(held, reading.generators or after)
         whole = GeneratorOp(self.source, self.columns, self.types)

@@ -53,16 +53,23 @@ def prepare_seeding(code: Iterable[Any]) -> list[Found]:
     return results
 
 
-def held_generators(functions: list[Any]) -> list[Any]:
-    """A generator's place in this list is part of its seed."""
+def _near_generators(functions: list[Any]) -> list[Any]:
     kinds, shared = generators.generator_types(), (random._inst, np.random.mtrand._rand)
-    near = [
+    return [
         value
         for value in reachable(functions)
         if issubclass(type(value), kinds)
         and not issubclass(type(value), np.random.BitGenerator)
         and not any(value is each for each in shared)
     ]
+
+
+def held_generators(functions: list[Any]) -> list[Any]:
+    """A generator's place in this list is part of its seed.
+
+    The near ones come first, so that finding more distant ones changes no draw of theirs.
+    """
+    near = _near_generators(functions)
     known = {id(engine(each)) for each in (*near, *generators.global_engines())}
     distant = []
     for function in functions:
@@ -151,9 +158,13 @@ class Seeder:
 class StreamSeeder(Seeder):
     """For a source that is read in order. The generators that it holds are its state, and are left alone."""
 
-    seeds_held = False  # only to finish a pass from an older state
+    def __init__(self, source: Any) -> None:
+        super().__init__([source])
+        self.own, self.held = self.held, _near_generators([source])
+        self.seeds_held = False  # only to finish a pass from an older state
 
     def seed(self, key: int) -> None:
+        """Not OpenCV's either, which the source may have seeded for the whole pass."""
         self.seed_globals(key)
         if self.seeds_held:
             self.seed_held(key)

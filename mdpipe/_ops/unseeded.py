@@ -16,10 +16,11 @@ from collections.abc import Iterable
 from itertools import compress
 from typing import Any
 
-from mdpipe._ops.generators import comparable, engine, generator_types, get_state, global_engines
+from mdpipe._ops.generators import engine, generator_types, get_state, global_engines, state_hash
 from mdpipe._ops.reach import reachable
 
 _EARLY_TASKS = 3  # each of these is followed by a check
+_MAX_REPORTS = 8  # a worker; finding the holder of each takes a search
 _PAUSE = 200  # after them, checks are this many times their own cost apart
 
 
@@ -71,9 +72,9 @@ class UnseededGenerators:
 
     def __init__(self) -> None:
         self.seeded: dict[int, Any] = {}  # by the id of the engine
-        self._states: dict[int, tuple[Any, Any]] = {}
+        self._states: dict[int, tuple[Any, int]] = {}
         self._said: mmap.mmap | None = None
-        self._tasks = 0
+        self._tasks = self._reports = 0
         self._due = 0.0
 
     @property
@@ -82,7 +83,8 @@ class UnseededGenerators:
 
     def prepare(self) -> None:
         """In the template, so that no worker need touch the pages of the objects that it inherits."""
-        self._said = self._said or mmap.mmap(-1, mmap.PAGESIZE)  # shared by the workers: a flag a warning
+        # The workers share these flags, one for each text, so that only one of them gives a warning.
+        self._said = self._said or mmap.mmap(-1, mmap.PAGESIZE)
         self._states.clear()
         self._note(_generators_among(_all_objects()))
 
@@ -92,7 +94,7 @@ class UnseededGenerators:
         for generator in sorted(generators, key=lambda each: engine(each) is each):
             if (name := id(engine(generator))) not in known and type(generator).__module__[:7] != "mdpipe.":
                 known.add(name)
-                self._states[name] = generator, comparable(get_state(generator))
+                self._states[name] = generator, state_hash(get_state(generator))
 
     def warn_once(self, text: str) -> None:
         if self._said is not None:
@@ -109,9 +111,11 @@ class UnseededGenerators:
             return
         began = time.thread_time()
         for name, (generator, state) in list(self._states.items()):
-            if name not in self.seeded and comparable(get_state(generator)) != state:
+            if name not in self.seeded and state_hash(get_state(generator)) != state:
                 self.seeded[name] = generator  # so that it is reported once
-                self._report(op, generator, code)
+                self._reports += 1
+                if self._reports <= _MAX_REPORTS:
+                    self._report(op, generator, code)
         found = _generators_among(gc.get_objects())  # only what was made since the fork
         if "torch" in sys.modules:  # the collector does not track its generators
             found += _generators_among(list(reachable(code)))

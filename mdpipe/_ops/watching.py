@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from mdpipe._ops.generators import comparable, draw_from_opencv, engine, seed_opencv
+from mdpipe._ops.generators import draw_from_opencv, engine, seed_opencv, state_hash
 
 
 class _Reads:
@@ -74,7 +74,7 @@ class Watch:
         torch = sys.modules.get("torch")
         ours = engine(np.random.mtrand._rand) is _bits
         states = [random.getstate(), ours and _bits.state, torch and torch.default_generator.get_state()]
-        return [*map(comparable, states), draw_from_opencv()]
+        return [*map(state_hash, states), draw_from_opencv()]
 
     def begin(self, key: int) -> None:
         self._before = self._states()
