@@ -1,5 +1,6 @@
 """The public sources, through real pools."""
 
+import gzip
 import json
 
 import numpy as np
@@ -89,7 +90,7 @@ def test_streamed_sources_give_each_row_once(tmp_path, monkeypatch, write, make)
 
 
 def test_text_files_and_a_bad_row(tmp_path):
-    (tmp_path / "b.txt").write_bytes(b"three\n")
+    (tmp_path / "b.txt").write_bytes(gzip.compress("three\n".encode("utf-16")))
     (tmp_path / "a.txt").write_bytes(b"one\r\n\r\ntwo")
     assert columns_of(ds.TextFileDataset(tmp_path, shuffle=False)) == [["one", "two", "three"]]
     (tmp_path / "b.txt").write_bytes(b"three\nf\xfcnf\n")

@@ -167,6 +167,10 @@ def test_a_quoted_tsv_reads_as_its_writer_meant(put, caplog, seed):
     assert not caplog.text
 
 
+def test_a_quoted_header_shows_that_a_tsv_is_quoted(put):
+    assert rows(ds.CSVDataset(put("a.tsv", '"a"\t"b"\n1\t"x\n2\ty\n3\tz"\n'))) == [("1", "x\n2\ty\n3\tz")]
+
+
 def test_the_quoting_argument_decides(put):
     path = put("a.tsv", 'a\tb\n1\t"x\n2\ty"\n')
     assert rows(ds.CSVDataset(path, quoting=True)) == [("1", "x\n2\ty")]

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import re
 from collections import Counter
 
 from mdpipe._ops.readers.csv_syntax import Syntax
@@ -45,6 +46,9 @@ def observed_quoting(syntax: Syntax, data: bytes) -> bool | None:
     if not lines:
         return None
     width = _table_width(syntax, lines)
+    first = lines[0].split(syntax.delimiter.encode())
+    if len(first) > 1 and all(re.fullmatch(rb'"[^"]*"', field) for field in first):
+        return True  # Its writer quotes every string.
     broken = needed = optional = 0  # Records that quoting breaks, that need it, and that read either way.
     for record in itertools.islice(syntax.quoted_records(data), _SAMPLE_RECORDS):
         widths = _line_widths(syntax, record.split(b"\n"))
@@ -60,6 +64,6 @@ def observed_quoting(syntax: Syntax, data: bytes) -> bool | None:
             needed += 1
         else:
             optional += 1
-    if optional and all(b'"' in line for line in lines) and (optional > broken or lines[0].endswith(b'"')):
-        return True  # Written with every string in quotes.
+    if optional > broken and all(b'"' in line for line in lines):
+        return True
     return needed >= broken if needed or broken else None

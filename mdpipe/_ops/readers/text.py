@@ -6,6 +6,7 @@ import importlib
 import json
 import logging
 import math
+import re
 from abc import abstractmethod
 from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import partial
@@ -113,15 +114,21 @@ def _finite_float(text: str) -> float:
 
 _CHECKED_JSON = json.JSONDecoder(parse_float=_finite_float)
 _PLAIN_JSON = json.JSONDecoder()
-_DIGITS_AS_ZEROS = bytes.maketrans(b"123456789+E", b"0000000000e")
+# Two patterns, because a search for one literal letter is much faster than for either of two.
+_LONG_EXPONENTS = (re.compile(rb"e\+?\d{3}"), re.compile(rb"E\+?\d{3}"))
+
+
+def _may_overflow(data: bytes) -> bool:
+    """A float that is too large has an exponent of three digits, or else over 200 digits in a row."""
+    hundreds = np.frombuffer(data, np.uint8, len(data) // 100 * 100).reshape(-1, 100)
+    has_long_run = (hundreds - np.uint8(ord("0")) < 10).all(axis=1).any()
+    return bool(has_long_run) or any(pattern.search(data) for pattern in _LONG_EXPONENTS)
 
 
 def _decoder_for(data: bytes) -> json.JSONDecoder:
-    """Where floats are many, one search for a number that could overflow is cheaper than checking each."""
-    if data.count(b".", 0, 4096) < 100:
-        return _CHECKED_JSON
-    shapes = data.translate(_DIGITS_AS_ZEROS)
-    return _CHECKED_JSON if b"0e000" in shapes or b"0" * 200 in shapes else _PLAIN_JSON
+    """Where floats are many, one search of the whole text is cheaper than checking each."""
+    has_many_floats = data.count(b".", 0, 4096) > 100
+    return _PLAIN_JSON if has_many_floats and not _may_overflow(data) else _CHECKED_JSON
 
 
 def _json_object(line: bytes, decoder: json.JSONDecoder = _PLAIN_JSON) -> dict[str, Any]:
