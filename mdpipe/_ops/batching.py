@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 
 from mdpipe._ops.job import Fatal, Job, as_row
-from mdpipe._ops.mapping import describe_function, split_groups
 from mdpipe._ops.op import ENDLESS, Length, Op
+from mdpipe._ops.rowwise import describe_function, split_groups
 from mdpipe._ops.seeding import Seeder
 from mdpipe._ops.stacking import pad, stack
 from mdpipe._transport.block import Block, merge, replaced_names

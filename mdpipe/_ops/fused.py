@@ -1,4 +1,4 @@
-"""Running a task whose input is a recipe: the sources and maps that were fused into its op run first."""
+"""Running a task on Ray whose input is not made yet: the sources and maps fused into its op run first."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import Any
 
 from mdpipe._ops.contracts import Allocate
 from mdpipe._ops.job import Host, Job, describe, perform
-from mdpipe._ops.mapping import split_groups
+from mdpipe._ops.rowwise import split_groups
 from mdpipe._plan.errors import Failure
 from mdpipe._plan.graph import Node
 from mdpipe._plan.work import Fused, PassId, Piece, Unread, Work, span_of
@@ -96,7 +96,7 @@ class _Input:
         return self._runner.perform(self._runner.nodes[stage], work, self._allocate)
 
     def _results(self, job: Job, end: int) -> Iterator[Block]:
-        """A job ends with its bad row."""
+        """A bad row is always its job's last, so its place in this input is `end - 1`."""
         self.bad += [(end - 1, bad) for bad in job.bad]
         yield from job.blocks
         if job.failure is not None:

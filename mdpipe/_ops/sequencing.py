@@ -1,9 +1,9 @@
-"""The frame of the ops that keep rows between chunks.
+"""The base of the ops that keep rows between chunks: shuffle, mix, pack, and batches whose size varies.
 
-Such an op only says which inputs make each output (`arrange`) and how (`assemble`). Its future may
-depend on nothing but the number of rows given, one integer, and the inputs that it has not used up.
-The frame holds the rows and writes the journal, so every such op can resume in the same way: it is
-fed its unused inputs again.
+Such an op only says which inputs make each output (`arrange`) and how (`assemble`). What it does next may
+depend on nothing but the number of outputs so far, one integer (the mark), and the inputs that it has not
+used up. The base holds the rows and reports to the trainer which inputs made each output, so every such op
+resumes in the same way: it is fed its unused inputs again.
 """
 
 from __future__ import annotations
@@ -11,16 +11,20 @@ from __future__ import annotations
 from abc import abstractmethod
 from collections import deque
 from collections.abc import Generator, Iterator, Sequence
+from itertools import count
 from typing import Any, NamedTuple
 
+import numpy as np
+
+from mdpipe._ops.draws import combine, keyed
 from mdpipe._ops.job import Fatal, Job, Sink
-from mdpipe._ops.op import Op
+from mdpipe._ops.op import ENDLESS, Length, Op
 from mdpipe._plan.work import DONE, MORE
 
 
 class Row(NamedTuple):
     key: list[int]
-    names: tuple[str, ...]  # none for a hole
+    names: tuple[str, ...]  # none for a bad row's placeholder
     values: tuple[Any, ...]
 
     def value(self, name: str) -> Any:
@@ -30,17 +34,19 @@ class Row(NamedTuple):
 
 
 Pick = tuple[Sequence[int], int]
-"""The ids of an output's inputs, and a mark: if not 0, the last input is used up only so far."""
+"""The ids of an output's inputs, and a mark: how much of the last one was used, or 0 if all of it."""
 
 Arrangement = Generator[Pick | int, None, None]  # an int asks for more of that input
 
 
 class Port:
+    """One input of the op. A row's id is its number in that input, times the inputs, plus the input's."""
+
     def __init__(self, number: int, ports: int, again: list[int], start: int | None) -> None:
         self.number = number
         self.ids: deque[int] = deque()
         self.ended = False
-        self.again = deque(again)  # ordinals of the rows that come first, after a rewind
+        self.again = deque(again)  # on resume, the numbers of the earlier rows that arrive first
         self._ports = ports
         self._next = start or 0
 
@@ -94,6 +100,7 @@ class SequenceOp(Op):
         sink.add(*rows[0])
 
     def _all_steps(self, state: Pass) -> Arrangement:
+        """On resume: take in the earlier rows, remake the outputs that a later buffer held, then go on."""
         for port in state.ports:
             while port.again:
                 if port.ended:
@@ -141,3 +148,17 @@ class SequenceOp(Op):
         finally:
             sink.flush()
             job.note = (used, ends, marks) if ends else None
+
+
+def draw_key(state: Pass) -> int:
+    """The op's random key for this pass. It omits the source, so that zipped shuffles stay paired."""
+    return combine(state.job.pass_key(), state.job.node.salt[1])
+
+
+def draws_from(key: int, start: int) -> Iterator[int]:
+    for first in count(start, 1024):
+        yield from keyed(key, np.arange(first, first + 1024)).tolist()
+
+
+def unknown_length(inputs: Sequence[Length]) -> Length:
+    return ENDLESS if all(length == ENDLESS for length in inputs) else None

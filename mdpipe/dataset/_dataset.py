@@ -8,9 +8,17 @@ from itertools import pairwise
 from typing import Any
 
 from mdpipe import config
-from mdpipe._ops.arrangers import BucketOp, MixOp, PackOp, ShuffleOp, VariableBatchOp
+from mdpipe._ops.batched_map import BatchedMapOp
 from mdpipe._ops.batching import BatchInfo, BatchOp, Collator
-from mdpipe._ops.mapping import BatchedMapOp, FilterOp, FlatMapOp, MapOp, ZipOp
+from mdpipe._ops.bucket import BucketOp
+from mdpipe._ops.filter import FilterOp
+from mdpipe._ops.flat_map import FlatMapOp
+from mdpipe._ops.map import MapOp
+from mdpipe._ops.mix import MixOp
+from mdpipe._ops.pack import PackOp
+from mdpipe._ops.shuffle import ShuffleOp
+from mdpipe._ops.variable_batch import VariableBatchOp
+from mdpipe._ops.zip import ZipOp
 from mdpipe._plan.checks import check_bool, check_callable, check_int, check_names, check_number
 from mdpipe._plan.graph import Kind, Node
 from mdpipe._plan.placement import distributed

@@ -9,7 +9,7 @@ from numbers import Real
 from typing import Any
 
 from mdpipe._metrics.text import markup, printable
-from mdpipe._ops.mapping import describe_function
+from mdpipe._ops.rowwise import describe_function
 from mdpipe._plan.graph import Kind, Node, Plan, Settings, make_plan
 from mdpipe._plan.placement import fused_into
 

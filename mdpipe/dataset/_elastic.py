@@ -12,9 +12,9 @@ from dataclasses import replace
 from logging import WARNING
 from typing import Any
 
-from mdpipe._ops.arrangers import ShuffleOp
 from mdpipe._ops.kernels import compile_chain, flatten, is_builtin
-from mdpipe._ops.mapping import MapOp
+from mdpipe._ops.map import MapOp
+from mdpipe._ops.shuffle import ShuffleOp
 from mdpipe._plan.cursor import Place, Saved
 from mdpipe._plan.graph import Kind, Node, Plan
 from mdpipe._runtime.log import log

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from mdpipe._ops.kernels import Transform
-from mdpipe._ops.mapping import describe_function
+from mdpipe._ops.rowwise import describe_function
 from mdpipe._plan.recorded import Recorded
 
 _DTYPES = ("data_type", "output_type")

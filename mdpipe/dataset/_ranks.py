@@ -6,12 +6,14 @@ from dataclasses import replace
 from logging import WARNING
 from typing import Any
 
-from mdpipe._ops.arrangers import MixOp, ShuffleOp
 from mdpipe._ops.iterating import GeneratorOp
-from mdpipe._ops.mapping import SplitOp, ZipOp
+from mdpipe._ops.mix import MixOp
 from mdpipe._ops.op import ENDLESS
 from mdpipe._ops.order import Selection, Window
+from mdpipe._ops.shuffle import ShuffleOp
+from mdpipe._ops.split import SplitOp
 from mdpipe._ops.streaming import BlocksOp
+from mdpipe._ops.zip import ZipOp
 from mdpipe._plan.checks import check_bool, check_int
 from mdpipe._plan.graph import Kind, Node, Settings
 from mdpipe._runtime import ranks

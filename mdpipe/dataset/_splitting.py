@@ -9,10 +9,11 @@ from itertools import accumulate, pairwise
 
 import numpy as np
 
-from mdpipe._ops.arrangers import MixOp, ShuffleOp
 from mdpipe._ops.draws import combine
-from mdpipe._ops.mapping import SplitOp
+from mdpipe._ops.mix import MixOp
 from mdpipe._ops.order import Listed, Selection, Sequential, Shuffled, permute
+from mdpipe._ops.shuffle import ShuffleOp
+from mdpipe._ops.split import SplitOp
 from mdpipe._plan.checks import check_int
 from mdpipe._plan.graph import Kind, Node
 from mdpipe.dataset import _nodes, _tree

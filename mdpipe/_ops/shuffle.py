@@ -1,0 +1,40 @@
+"""`shuffle`: a buffer from which rows leave at random."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from mdpipe._ops.draws import combine, keyed
+from mdpipe._ops.sequencing import Arrangement, Pass, SequenceOp, draw_key, draws_from
+
+
+@dataclass(eq=False)
+class ShuffleOp(SequenceOp):
+    """Output t is the row at place `draw(t) % size` of the buffer, and input `t + size` takes that place.
+
+    A row's place thus follows from its number, which is how a resumed buffer is filled again.
+    """
+
+    size: int
+
+    def fingerprint(self) -> Any:
+        return self.size
+
+    def arrange(self, state: Pass) -> Arrangement:
+        (port,), key, size = state.ports, draw_key(state), self.size
+        draws, buffer = draws_from(key, state.number), dict[int, int]()
+        while len(buffer) < size and (port.ids or (yield from port.wait())):
+            names = np.array([port.ids.popleft() for _ in range(min(len(port.ids), size - len(buffer)))])
+            places = (keyed(key, np.maximum(names - size, 0)) % np.uint64(size)).astype(np.int64)
+            buffer.update(zip(np.where(names < size, names, places).tolist(), names.tolist()))
+        while len(buffer) == size:
+            place = next(draws) % size
+            yield (buffer.pop(place),), 0
+            if port.ids or (yield from port.wait()):
+                buffer[place] = port.ids.popleft()
+        left = np.array(list(buffer.values()), np.int64)
+        for name in left[np.argsort(keyed(combine(key), left))].tolist():
+            yield (name,), 0
