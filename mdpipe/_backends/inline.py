@@ -4,11 +4,9 @@ from __future__ import annotations
 
 import bdb
 import copy
-import pickle
 from collections.abc import Sequence
 from typing import Any
 
-import cloudpickle
 import numpy as np
 
 from mdpipe._backends.contract import Backend, Noted, Rows
@@ -22,6 +20,7 @@ from mdpipe._plan.graph import Plan
 from mdpipe._plan.stages import Stage, Task
 from mdpipe._plan.streams import End, Slice
 from mdpipe._plan.work import Outcome
+from mdpipe._runtime import shipping
 from mdpipe._runtime.messages import Lost
 from mdpipe._transport import objects
 from mdpipe._transport.block import Block
@@ -33,9 +32,20 @@ class InlineBackend(Backend):
         self._sizes = {node.name: (node.workers or 1, node.depth or 1) for node in plan.stages}
         self._steps = 0
         self._rows = [0] * len(ops)
+        self._checksum: object = None
         self.reship(ops)
 
+    def refresh(self) -> bool:
+        """As `LocalBackend.refresh`. Only the ops that keep state are copies."""
+        before = self._checksum
+        self._checksum = [shipping.checksum([op]) for op in self._given if op.keeps_state()]
+        if before is None or before == self._checksum:
+            return False
+        self.reship(self._given)
+        return True
+
     def reship(self, ops: Sequence[Any]) -> None:
+        self._given = ops
         self._ops = [_fresh(op) if op.keeps_state() else op for op in ops]
         self._started: set[int] = set()
         for value in reachable(code for op in ops for code in op.user_code()):
@@ -124,6 +134,6 @@ class InlineBackend(Backend):
 def _fresh(op: Any) -> Any:
     """A copy, as a new worker would get: the user's own object keeps the state that it was given in."""
     try:
-        return pickle.loads(cloudpickle.dumps(op))
+        return shipping.copy_of(op)
     except Exception:
         return copy.copy(op)

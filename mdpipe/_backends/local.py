@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import signal
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -15,11 +16,12 @@ from mdpipe._plan.cursor import Cursor, Place
 from mdpipe._plan.errors import Failure, PipelineError
 from mdpipe._plan.graph import Plan
 from mdpipe._plan.streams import End
-from mdpipe._runtime import inherited, launch, messages, shipping
+from mdpipe._runtime import inherited, messages, processes, shipping, snapshot
 from mdpipe._runtime.connection import Connection
 from mdpipe._runtime.log import log
 from mdpipe._runtime.messages import Lost, Sizes
 from mdpipe._runtime.processes import exit_cause
+from mdpipe._runtime.state import Snapshot
 
 
 @contextmanager
@@ -37,7 +39,7 @@ class LocalBackend(Backend):
     def __init__(
         self, plan: Plan, ops: Sequence[Any], sizes: Sizes, finished: Callable[..., None] | None
     ) -> None:
-        if launch.loading:
+        if processes.loading:
             raise RuntimeError("a module that a pipeline's functions come from starts a pipeline on import")
         self._plan = plan
         self._sizes = {node.name: (node.workers or 1, node.depth or 1) for node in plan.stages} | sizes
@@ -45,19 +47,48 @@ class LocalBackend(Backend):
         self._connection: Connection | None = None
         self._forks = plan.settings.start_method == "fork"
         self._packed: shipping.Packed | None = None
+        self._snapshot: Snapshot | None = None  # what the workers see, through any recovery
+        self._checksum: list[tuple[int, int] | None] = []
+        self._has_run = False
+        self._said: set[str] = set()
         self._stats = Stats(tuple(OpStats(name, *size) for name, size in self._sizes.items()))
         self._explanation = "The pipeline has not run."
         self.reship(ops)
         self._connect()  # workers start now, and read nothing until `start`
 
+    def refresh(self) -> bool:
+        """Replace the workers if the ops or the trainer's settings have changed since the last call.
+
+        If so, it returns True, and `start` must follow.
+        """
+        before, self._checksum = self._checksum, [shipping.checksum(self._ops)]
+        if not before:
+            self._snapshot = self._snapshot or snapshot.take()
+            return False
+        now = snapshot.take()
+        if (
+            self._snapshot
+            and before == self._checksum != [None]
+            and snapshot.same_settings(self._snapshot, now)
+        ):
+            return False
+        self._ship(now)
+        return True
+
     def reship(self, ops: Sequence[Any]) -> None:
         self._ops = list(ops)
+        self._ship(None if self._forks else snapshot.take())
+
+    def _ship(self, state: Snapshot | None) -> None:
+        if self._snapshot and state and not snapshot.same_code(self._snapshot, state):
+            self.interrupt()  # the template has the old module
+        self._snapshot, self._has_run = state, False
         if self._forks:
             self._refuse_connections()
         else:
             try:
                 with _limits_named():
-                    self._packed = shipping.pack(self._plan, self._ops)
+                    self._packed = shipping.pack(self._plan, self._ops, state)
             except shipping.CannotShip as error:
                 self._fall_back(f"it cannot be pickled ({error})")
         if self._connection is not None and self._packed is not None:
@@ -90,7 +121,10 @@ class LocalBackend(Backend):
     def _connect(self) -> Connection:
         if self._connection is None:
             with _limits_named():
-                self._connection = Connection(self._plan, self._packed or self._ops, self._sizes)
+                environment = self._snapshot.environment if self._snapshot else os.environ
+                self._connection = Connection(
+                    self._plan, self._packed or self._ops, self._sizes, environment, self._said
+                )
         return self._connection
 
     def start(self, cursor: Cursor, stop_epoch: int | None) -> None:
@@ -107,6 +141,7 @@ class LocalBackend(Backend):
             if message.notes:
                 noted(message.notes)
             if isinstance(message, messages.Deliver):
+                self._has_run = True
                 return Rows(*self._open.take(message))
             if message.content is not None:
                 content: End | Failure | Lost = message.content
@@ -142,13 +177,17 @@ class LocalBackend(Backend):
         if lost.loaded is None:
             failure = Failure("Loading the pipeline", f"the process {exit_cause(template.code or 0)}")
         if lost.loaded or (lost.loaded is None and template.code == -signal.SIGKILL):
-            log(
-                WARNING, "The process that starts the workers has died; it is replaced, and their work redone"
-            )
-        elif self._forks:
+            text = "The process that starts the workers has died; it is replaced, and their work redone"
+            forked = ". It is forked from the training process again, so workers see that as it is now"
+            log(WARNING, text + forked * self._forks)
+        elif self._forks or (self._has_run and self._trainer_has_changed()):
             raise failure.error()
         else:
             self._fall_back(f"a new process cannot load it ({failure.cause})")
+
+    def _trainer_has_changed(self) -> bool:
+        """If so, a fork of it would not go on with the same rows."""
+        return self._snapshot is None or not snapshot.same_settings(self._snapshot, snapshot.take())
 
     def interrupt(self) -> None:
         connection, self._connection = self._connection, None
@@ -161,6 +200,7 @@ class LocalBackend(Backend):
 
     def close(self) -> None:
         connection, self._connection, self._packed = self._connection, None, None
+        self._snapshot = None
         if connection is None:
             return
         result = None

@@ -7,7 +7,7 @@ import os
 import socket
 import time
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, closing, suppress
 from itertools import zip_longest
 from typing import Any
@@ -16,8 +16,8 @@ from mdpipe._metrics import recorders
 from mdpipe._plan.cursor import Cursor, Place
 from mdpipe._plan.errors import Overdue, PipelineError
 from mdpipe._plan.graph import Plan
-from mdpipe._runtime import inherited, launch, messages, shipping
-from mdpipe._runtime.log import log
+from mdpipe._runtime import children, forking, inherited, launch, messages, shipping
+from mdpipe._runtime.log import log, log_relayed
 from mdpipe._transport import segment
 from mdpipe._transport.block import Block, Extent
 from mdpipe._transport.channel import Channel, Closed
@@ -31,8 +31,17 @@ _FINISH_WAIT_S = 10.0
 
 
 class Connection:
-    def __init__(self, plan: Plan, ops: shipping.Packed | list[Any], sizes: messages.Sizes) -> None:
+    def __init__(
+        self,
+        plan: Plan,
+        ops: shipping.Packed | list[Any],
+        sizes: messages.Sizes,
+        environment: Mapping[str, str],
+        said: set[str],
+    ) -> None:
         self._plan = plan
+        self._environment = environment
+        self._said = said
         self._pid = os.getpid()
         self._generation = 0
         self._inbox: deque[Any] = deque()
@@ -44,7 +53,7 @@ class Connection:
         self._link: launch.SupervisorLink | None = None
         self._undo = ExitStack()
         try:
-            with launch.standard_streams_taken(), ExitStack() as passed:
+            with children.standard_streams_taken(), ExitStack() as passed:
                 self._open(ops, sizes, passed)
         except BaseException:
             self._release()
@@ -61,9 +70,11 @@ class Connection:
         to_template, of_template = map(passed.enter_context, launch.private_pair())
         fds = [of_template.fileno(), *self._files]
         if isinstance(ops, shipping.Packed):
-            self.template = launch.Child.spawn("mdpipe._runtime.template", fds, fds)
+            self.template = children.Child.spawn(
+                "mdpipe._runtime.template", fds, fds, environment=self._environment
+            )
         else:
-            self.template = launch.fork_template(fds, (plan, ops), inherited.locks(ops))
+            self.template = forking.fork_template(fds, (plan, ops), inherited.locks(ops))
         ours, theirs = launch.private_pair()
         undo.enter_context(ours)
         passed.enter_context(theirs)
@@ -91,10 +102,10 @@ class Connection:
         """`ship`, for a template that is a fork of the trainer. The rings and the tuner go on."""
         self.call("retire")
         self.template.end()
-        with launch.standard_streams_taken(), ExitStack() as passed:
+        with children.standard_streams_taken(), ExitStack() as passed:
             to_template, of_template = map(passed.enter_context, launch.private_pair())
             fds = [of_template.fileno(), *self._files]
-            self.template = launch.fork_template(fds, (self._plan, ops), inherited.locks(ops))
+            self.template = forking.fork_template(fds, (self._plan, ops), inherited.locks(ops))
             self._channel.send(messages.Ship(self.template.pid), [self._files[1], to_template.fileno()])
 
     def start(self, cursor: Cursor, stop_epoch: int | None) -> None:
@@ -118,6 +129,8 @@ class Connection:
                 ) from None
             if type(message) is messages.Log:
                 log(*message)
+            elif type(message) is messages.Relayed:
+                log_relayed(message.payload, self._said)
             elif type(message) is messages.Sampled:
                 for feed in self._feeds.values():
                     feed.record(*message)

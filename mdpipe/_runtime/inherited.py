@@ -9,6 +9,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from mdpipe._ops.seeding import reachable
+from mdpipe._runtime.pickling import is_pipe_end
 
 _LOCKS = type(threading.Lock()), type(threading.RLock())
 
@@ -17,12 +18,6 @@ def locks(ops: Iterable[Any]) -> list[Any]:
     return [
         value for value in reachable(code for op in ops for code in op.user_code()) if type(value) in _LOCKS
     ]
-
-
-def is_pipe_end(value: Any) -> bool:
-    """A `multiprocessing` connection, found without importing that package."""
-    kind = type(value)
-    return kind.__name__ == "Connection" and kind.__module__.startswith("multiprocess")
 
 
 def _carries_replies(value: Any) -> bool:

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import logging
 import os
+import pickle
 import sys
+from contextlib import suppress
 
 from mdpipe._runtime import ranks
 
@@ -28,4 +30,28 @@ def log(level: int, text: str, final: bool = False) -> None:
     if configured and logger.isEnabledFor(level):
         logger.log(level, "%s", text)
     elif level >= asked if asked is not None else not configured and (final or logger.isEnabledFor(level)):
-        print(f"[{logging.getLevelName(level)}] mdpipe: {text}", file=sys.stderr)
+        _to_stderr(f"[{logging.getLevelName(level)}] mdpipe: {text}\n")
+
+
+def _to_stderr(line: str) -> None:
+    with suppress(AttributeError, OSError, ValueError):  # None, a broken pipe, or closed
+        if sys.stderr is sys.__stderr__:
+            sys.stderr.flush()
+            # Past the buffer: a line left in it would make the exit status 120.
+            os.write(sys.stderr.fileno(), line.encode(sys.stderr.encoding, "backslashreplace"))
+        else:
+            sys.stderr.write(line)
+
+
+def log_relayed(payload: bytes, said: set[str]) -> None:
+    """A worker's log record, or a warning about the workers, which is given once."""
+    content = pickle.loads(payload)
+    if not isinstance(content, str):
+        fields, written = content
+        record = logging.makeLogRecord(fields)
+        target = logging.getLogger(record.name)
+        if not written or target.hasHandlers():
+            target.handle(record)
+    elif content not in said:
+        said.add(content)
+        log(logging.WARNING, content)

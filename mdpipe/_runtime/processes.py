@@ -2,10 +2,17 @@
 
 from __future__ import annotations
 
+import mmap
 import resource
 import signal
 
 STACK_SIGNAL = signal.SIGWINCH  # harmless to a process that has no handler for it yet
+
+loading = False  # this is a template or an actor, and it is importing the modules that its ops come from
+
+
+def page_up(offset: int) -> int:
+    return -(-offset // mmap.PAGESIZE) * mmap.PAGESIZE
 
 
 def allow_all_descriptors() -> None:

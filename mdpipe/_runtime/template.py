@@ -22,9 +22,13 @@ from typing import Any, NoReturn
 from mdpipe._ops.job import describe
 from mdpipe._ops.op import Op
 from mdpipe._plan.graph import Plan
-from mdpipe._runtime import launch, messages, shipping, worker
+from mdpipe._runtime import messages, processes, switches, worker
+from mdpipe._runtime.children import flush_output
+from mdpipe._runtime.loading import Package
 from mdpipe._runtime.processes import STACK_SIGNAL, allow_all_descriptors
+from mdpipe._runtime.relay import Relay
 from mdpipe._runtime.remote.link import GatewayLink
+from mdpipe._runtime.restoring import Restorer
 from mdpipe._transport import segment
 from mdpipe._transport.channel import Channel, Closed
 
@@ -83,6 +87,9 @@ class _Template:
 
         self._fork = multiprocess.get_context("fork")
         self._channel = Channel(socket.socket(fileno=fd), messages.ALL, carries_fds=True)
+        self._channel.socket.settimeout(None)  # whatever the trainer's default is
+        self._relay = Relay(self._channel)
+        self._restorer = Restorer(self._relay.warn)
         self._files = segment_fd, stack_fd
         self._inherited = loaded
         self._loaded = loaded
@@ -103,7 +110,7 @@ class _Template:
         while True:
             if self._woken in wait([self._channel.socket, self._woken, *self._gateway.sockets]):
                 self._woken.recv(4096)
-            self._gateway.relay(self._channel)
+            self._gateway.relay(self._relay.send)
             pending = self._channel.poll()
             while pending:
                 if self._gateway.take(pending[0], self._channel.fds):
@@ -117,24 +124,44 @@ class _Template:
                 os.close(fd)
             for seat, child in list(self._children.items()):
                 if child.exitcode is not None:
-                    self._channel.send(messages.Exited(seat, child.exitcode))
+                    self._relay.send(messages.Exited(seat, child.exitcode))
                     self._children.pop(seat).close()
 
     def _load(self, fd: int) -> None:
         self._loaded = None
-        launch.loading = True
+        processes.loading = True
         try:
             import pyarrow  # noqa: F401
 
-            loaded = self._inherited or shipping.unpack(fd)
-            self._gateway.ship(*loaded)
+            if self._inherited is None:
+                package = Package.mapped(fd)
+                snapshot = package.snapshot()
+                assert snapshot is not None
+                self._relay.follow(snapshot.log_handlers)
+                self._relay.is_muted = self._restorer.is_importing  # the trainer has logged those lines
+                self._restorer.restore(snapshot)
+                loaded = package.ops()
+                self._relay.is_muted = lambda: False
+            else:
+                loaded, snapshot = self._inherited, None
+                self._relay.follow(switches.handler_keys())
+            self._gateway.ship(*loaded, snapshot)
             for op in loaded[1]:
                 op.prepare()
             use_one_thread()
+            if (
+                snapshot is not None
+                and "torch.cuda" in sys.modules
+                and sys.modules["torch.cuda"].is_initialized()
+            ):
+                self._relay.warn(
+                    "Workers cannot use CUDA: importing the pipeline's modules has started it, and workers "
+                    "are forked after that. If they need it, move that call into worker_init"
+                )
             self._loaded = loaded
         except BaseException as error:
-            self._channel.send(messages.LoadFailed(describe("Loading the pipeline", error)))
-        launch.loading = False
+            self._relay.send(messages.LoadFailed(describe("Loading the pipeline", error)))
+        processes.loading = False
         gc.freeze()  # so that collections in the workers do not copy these pages
 
     def _spawn(self, spawn: messages.Spawn, fd: int) -> None:
@@ -149,10 +176,10 @@ class _Template:
             for leaked in pipes:  # `start` opens two pipes, and leaves them open if the fork fails
                 with suppress(OSError):
                     os.close(leaked)
-            self._channel.send(messages.Spawned(spawn.seat, None, str(error)))
+            self._relay.send(messages.Spawned(spawn.seat, None, str(error)))
             return
         self._children[spawn.seat] = child
-        self._channel.send(messages.Spawned(spawn.seat, child.pid))
+        self._relay.send(messages.Spawned(spawn.seat, child.pid))
 
     def _become_worker(self, spawn: messages.Spawn, fd: int) -> NoReturn:
         assert self._loaded is not None
@@ -165,8 +192,8 @@ class _Template:
         for each in (self._woken, self._waker, *self._gateway.sockets):
             each.close()
         _reopen_files(self._files)
-        worker.main(plan, ops, spawn, fd, self._files[0])
-        launch.flush_output()
+        worker.main(plan, ops, spawn, fd, self._files[0], self._relay)
+        flush_output()
         os._exit(0)  # without waiting for threads or processes that user code started
 
     def end_workers(self) -> None:

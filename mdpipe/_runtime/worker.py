@@ -17,6 +17,8 @@ from mdpipe._plan.errors import Failure
 from mdpipe._plan.graph import Kind, Node, Plan
 from mdpipe._plan.work import Outcome, Work
 from mdpipe._runtime import messages
+from mdpipe._runtime.children import flush_output
+from mdpipe._runtime.relay import Relay
 from mdpipe._runtime.stopwatch import Stopwatch
 from mdpipe._transport import segment
 from mdpipe._transport.block import Block, Extent
@@ -53,16 +55,17 @@ def _refused(job: Job, writer: SlotWriter, chunks: list[Any], block: Block, erro
 
 
 class _Worker:
-    def __init__(self, host: Host, node: Node, channel: Channel, segment_fd: int) -> None:
+    def __init__(self, host: Host, node: Node, channel: Channel, relay: Relay, segment_fd: int) -> None:
         self._host = host
         self._node = node
         self._channel = channel
+        self._relay = relay
         self._mappings = Mappings(segment_fd)
         self._stopwatch = Stopwatch()
 
     def _ask(self, size: int) -> Extent:
         began = self._stopwatch.read()
-        self._channel.send(messages.NeedSlot(size))
+        self._relay.send(messages.NeedSlot(size))
         granted: messages.Granted = self._channel.receive()
         self._stopwatch.leave_out(began)
         if granted.extent is None:
@@ -84,23 +87,31 @@ class _Worker:
         return job.outcome(chunks, *self._stopwatch.stop(), writer.written_bytes)
 
 
-def main(plan: Plan, ops: Sequence[Op], spawn: messages.Spawn, fd: int, segment_fd: int) -> None:
+def main(
+    plan: Plan, ops: Sequence[Op], spawn: messages.Spawn, fd: int, segment_fd: int, relay: Relay
+) -> None:
     # A worker has a ring's worth of slack and the trainer none, so a burst of work must not take its core.
     with contextlib.suppress(OSError):  # a sandbox may forbid it
         os.nice(NICENESS)
     node = plan.stages[spawn.stage]
     channel = Channel(socket.socket(fileno=fd), messages.ALL)
+    channel.socket.settimeout(None)  # whatever the trainer's default is
+    relay.attach(channel)
     os.register_at_fork(after_in_child=channel.socket.close)  # user code may start processes
-    worker = _Worker(Host(plan, ops, segment.open_seat(segment_fd, spawn.seat)), node, channel, segment_fd)
+    worker = _Worker(
+        Host(plan, ops, segment.open_seat(segment_fd, spawn.seat)), node, channel, relay, segment_fd
+    )
     failure: Failure | None = None
     try:
         ops[spawn.stage].start(spawn.worker, spawn.pool_size)
     except BaseException as error:
         failure = describe(node.name, error)
-    channel.send(messages.Ready())
+    relay.send(messages.Ready())
     try:
         while True:
             work: Any = channel.receive()
-            channel.send(worker.do(work) if failure is None else Outcome([], 0, failure=failure))
+            outcome = worker.do(work) if failure is None else Outcome([], 0, failure=failure)
+            flush_output()  # it may be killed as soon as it has answered
+            relay.send(outcome)
     except Closed:
         return

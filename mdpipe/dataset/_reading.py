@@ -5,14 +5,20 @@ from __future__ import annotations
 from collections.abc import Callable, Generator, Iterable, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
+from logging import WARNING
 from typing import Any, TypeVar
 
 import numpy as np
 
 from mdpipe import config
+from mdpipe._backends.inline import InlineBackend
+from mdpipe._backends.local import LocalBackend
+from mdpipe._backends.run import Run
 from mdpipe._ops.op import ENDLESS
 from mdpipe._plan.checks import check_bool, check_int, check_names
+from mdpipe._plan.cursor import Cursor
 from mdpipe._plan.graph import Kind, Node, Settings
+from mdpipe._runtime.log import log
 from mdpipe.dataset import _nodes, _tree
 from mdpipe.dataset._iterator import Iterator
 from mdpipe.dataset._tensor import as_tensor
@@ -83,7 +89,10 @@ class Readable:
         return self._iterate(node, num_epochs, ordered, partial(record_batch, _is_batched(node)))
 
     def __iter__(self) -> Generator[list[Any], None, None]:
-        """Each loop is a new epoch. The workers stay between loops, until the dataset is dropped."""
+        """Each loop is a new epoch, and sees your objects as they are at its start.
+
+        The workers stay between loops while those are unchanged, until the dataset is dropped.
+        """
         settings, resting, self._resting = config._snapshot(), self._resting, None
         if resting is not None and resting[0] == settings and not resting[1]._run.closed:
             rows = resting[1]
@@ -93,6 +102,7 @@ class Readable:
             rows = self._iterate(self._node, -1, True, _tensors)
         del resting
         rows.set_epoch(self._loops)
+        _refresh(rows._run)
         self._loops += 1
         try:
             for row in rows:  # noqa: UP028 (`yield from` would close the iterator after a break)
@@ -124,6 +134,12 @@ class Readable:
         return self._size
 
     def __len__(self) -> int:
+        if "_size" not in vars(self) and _tree.length(_tree.with_steps_per_epoch(self._node)) is None:
+            log(
+                WARNING,
+                "len() runs one whole epoch to count this dataset's rows, and list(dataset) calls len() "
+                "before it reads them. list(iter(dataset)) reads them only once",
+            )
         if self._size < 0:
             raise TypeError("this dataset has no end, so it has no len()")
         return self._size
@@ -169,6 +185,11 @@ class Readable:
     def get_repeat_count(self) -> int:
         """The count given to the last `repeat`: 1 if there is none, and -1 for no end."""
         return next((n.count or -1 for n in self._spine() if n.kind is Kind.REPEAT and n.count != 1), 1)
+
+
+def _refresh(run: Run) -> None:
+    if isinstance(run.backend, LocalBackend | InlineBackend) and run.guarded(run.backend.refresh):
+        run.move_to(Cursor(run.seed, run.epoch, 0, {}), run.position().origin)
 
 
 def _is_batched(node: Node) -> bool:

@@ -14,8 +14,11 @@ from mdpipe._ops.job import Host, describe
 from mdpipe._plan.errors import Failure
 from mdpipe._plan.placement import fused_into
 from mdpipe._plan.work import Held, Outcome, Work
-from mdpipe._runtime import launch, messages, shipping, template
+from mdpipe._runtime import messages, processes, template
+from mdpipe._runtime.loading import Package
+from mdpipe._runtime.log import logger
 from mdpipe._runtime.remote.board import NotedSeat
+from mdpipe._runtime.restoring import Restorer
 from mdpipe._runtime.stopwatch import Stopwatch
 from mdpipe._transport.arrow import Memory
 from mdpipe._transport.parcel import Packer, Parcel
@@ -62,10 +65,13 @@ class Actor:
         self, spawn: messages.Spawn, paths: dict[int, str], board_key: str, shared: Memory, users: Memory
     ) -> Failure | None:
         template.keep_heap_warm(_HEAP_ARRAY_BYTES, _KEPT_HEAP_BYTES)
-        launch.loading = True
-        plan, ours = shipping.unpack_view(shared.data)
-        theirs = shipping.unpack_view(users.copy().data)[1]
-        launch.loading = False
+        processes.loading = True
+        package = Package(users.copy().data)
+        if (snapshot := package.snapshot()) is not None:
+            Restorer(logger.warning, remote=True).restore(snapshot)
+        plan, ours = Package(shared.data).ops()
+        theirs = package.ops()[1]
+        processes.loading = False
         ops = [other if op is None else op for op, other in zip(ours, theirs)]
         self._node = plan.stages[spawn.stage]
         for node in (*fused_into(self._node), self._node):

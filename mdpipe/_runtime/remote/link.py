@@ -5,13 +5,15 @@ from __future__ import annotations
 import os
 import socket
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from mdpipe._ops.op import Op
 from mdpipe._plan.graph import Plan
 from mdpipe._plan.work import Held
-from mdpipe._runtime import launch, messages, shipping
+from mdpipe._runtime import messages, shipping
+from mdpipe._runtime.children import Child
+from mdpipe._runtime.state import Snapshot
 from mdpipe._transport import channel
 from mdpipe._transport.channel import Channel
 
@@ -30,20 +32,18 @@ class GatewayLink:
             ours, theirs = channel.pair()
             with theirs:
                 fds = [theirs.fileno(), self._segment_fd]
-                self._child = launch.Child.spawn(
-                    "mdpipe._runtime.remote.gateway", fds, fds, own_session=False
-                )
+                self._child = Child.spawn("mdpipe._runtime.remote.gateway", fds, fds, own_session=False)
             self._channel, self.sockets = Channel(ours, messages.ALL), [ours]
         return self._channel
 
-    def ship(self, plan: Plan, ops: Sequence[Op]) -> None:
+    def ship(self, plan: Plan, ops: Sequence[Op], snapshot: Snapshot | None) -> None:
         """Ops without user code go apart: a node's actors can share their arrays, which nothing edits."""
         nodes = [node for node in plan.root.walk() if node.remote and node.name]
         if not nodes:
             return
         gateway, self._remote, refusal = self._open(), {node.stage for node in nodes}, ""
         try:
-            packs = [self._pack(plan, ops, users) for users in (False, True)]
+            packs = [self._pack(plan, ops, users, snapshot if users else None) for users in (False, True)]
         except shipping.CannotShip as error:
             packs = []
             refusal = (
@@ -53,9 +53,11 @@ class GatewayLink:
         paths = {stage: path for stage, path in files.items() if path and os.path.exists(path)}
         gateway.send(messages.ShipRemote(plan, paths, refusal), [pack.fd for pack in packs])
 
-    def _pack(self, plan: Plan, ops: Sequence[Op], users: bool) -> shipping.Packed:
+    def _pack(self, plan: Plan, ops: Sequence[Op], users: bool, snapshot: Snapshot | None) -> shipping.Packed:
         chosen = {stage for stage in self._remote if bool(ops[stage].user_code()) == users}
-        return shipping.pack(plan, [op if stage in chosen else None for stage, op in enumerate(ops)])
+        return shipping.pack(
+            plan, [op if stage in chosen else None for stage, op in enumerate(ops)], snapshot, remote=True
+        )
 
     def take(self, message: Any, fds: deque[int]) -> bool:
         """Pass on one of the supervisor's messages, if it is the gateway's."""
@@ -68,8 +70,8 @@ class GatewayLink:
             return False
         return True
 
-    def relay(self, supervisor: Channel) -> None:
+    def relay(self, send: Callable[[Any], None]) -> None:
         """A gateway that has died raises Closed, which ends the template: the trainer replaces both."""
         pending = self._channel.poll() if self._channel is not None else deque()
         while pending:
-            supervisor.send(pending.popleft())
+            send(pending.popleft())
