@@ -34,13 +34,15 @@ def log(level: int, text: str, final: bool = False) -> None:
 
 
 def _to_stderr(line: str) -> None:
-    with suppress(AttributeError, OSError, ValueError):  # None, a broken pipe, or closed
-        if sys.stderr is sys.__stderr__:
-            sys.stderr.flush()
+    if (stream := sys.stderr) is None:
+        return
+    with suppress(OSError, ValueError):  # a broken pipe, or closed
+        if stream is sys.__stderr__:
+            stream.flush()
             # Past the buffer: a line left in it would make the exit status 120.
-            os.write(sys.stderr.fileno(), line.encode(sys.stderr.encoding, "backslashreplace"))
+            os.write(stream.fileno(), line.encode(stream.encoding, "backslashreplace"))
         else:
-            sys.stderr.write(line)
+            stream.write(line)
 
 
 def log_relayed(payload: bytes, said: set[str]) -> None:

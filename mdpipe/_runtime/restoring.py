@@ -75,7 +75,7 @@ def _refill(ours: Any, theirs: Any) -> bool:
     """Change an object in place, if that can be done, since default arguments and closures may hold it."""
     if type(ours) is not type(theirs) or ours is theirs:
         return ours is theirs
-    kind = type(ours)
+    kind: Any = type(ours)
     if kind is list:
         ours[:] = theirs
     elif kind is dict or kind is set:
@@ -106,6 +106,7 @@ class _Finder:
 
     def __init__(self) -> None:
         self.sources: dict[str, Source] = {}
+        self.paths: list[str] = []
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
         if (source := self.sources.get(name)) is None:
@@ -114,7 +115,9 @@ class _Finder:
             raise Fatal(f"{source.path} was changed or deleted after the trainer imported it")
         others = (each.find_spec for each in sys.meta_path if each is not self and hasattr(each, "find_spec"))
         spec = next(filter(None, (find_spec(name, path, target) for find_spec in others)), None)
-        if spec is None or spec.origin != source.path:  # the path or the working folder has changed since
+        # The trainer's path may have changed since its import. A change made here is meant: OpenCV puts its
+        # native library first, and imports that under its own name.
+        if spec is None or (spec.origin != source.path and sys.path == self.paths):
             return importlib.util.spec_from_file_location(name, source.path)
         return spec
 
@@ -141,7 +144,7 @@ class Restorer:
             _set(*self._undo.pop())
         if not self._remote:
             self._restore_process()
-            self._finder.sources = snapshot.sources
+            self._finder.sources, self._finder.paths = snapshot.sources, snapshot.paths
         if not self._hooked:
             self._hooked = True
             sys.meta_path.insert(0, self._finder)

@@ -49,7 +49,14 @@ _MAX_CHECKED_BYTES = 1 << 30
 _MAX_DEPTH = 4  # of containers and objects that are compared part by part, because a part cannot be pickled
 _MAX_PARTS = 1024
 _PLAIN = frozenset({type(None), bool, int, float, str})
-_NAMED = frozenset({types.FunctionType, types.BuiltinFunctionType, types.ModuleType, type})
+_NOT_SINGLETONS = _PLAIN | {
+    types.FunctionType,
+    types.BuiltinFunctionType,
+    types.ModuleType,
+    type,
+    tuple,
+    functools.partial,
+}
 _NEVER_SETTINGS = (
     threading.Thread, threading.local, weakref.ref, weakref.WeakSet, weakref.WeakKeyDictionary,
     weakref.WeakValueDictionary, weakref.finalize, types.GetSetDescriptorType, types.MemberDescriptorType,
@@ -148,7 +155,7 @@ def members_of(value: Any) -> dict[Any, Any]:
     if kind is dict or kind is list:
         return dict(value) if kind is dict else dict(enumerate(value))
     if kind is types.FunctionType:
-        return {name: getattr(value, name) for name in _DEFAULTS if getattr(value, name)} | vars(value)
+        return {**{name: getattr(value, name) for name in _DEFAULTS if getattr(value, name)}, **vars(value)}
     return dict(namespace(value) if issubclass(kind, types.ModuleType) else vars(value))
 
 
@@ -240,12 +247,7 @@ class Describer:
     def _note_singletons(self, module: str, scope: dict[str, Any]) -> None:
         for name, value in scope.copy().items():
             kind = type(value)
-            if (
-                kind not in _PLAIN
-                and kind not in _NAMED
-                and kind is not tuple
-                and name[:2] not in ("_", "__")
-            ):
+            if kind not in _NOT_SINGLETONS and name[:2] not in ("_", "__"):
                 self._singletons.setdefault(id(value), (module, name, value))
 
     def home_of(self, function: types.FunctionType) -> str | None:
