@@ -85,11 +85,13 @@ def host_share() -> HostShare:
     size = launch.world_size
     if (given := number("LOCAL_WORLD_SIZE")) and number("WORLD_SIZE") in (None, size):
         return HostShare(given)
-    for each in said:
-        # Tasks of a smaller launch have each started their part of the ranks.
-        if each.local_size and (each.size or size) <= size:
-            return HostShare(-(-each.local_size * size // (each.size or size)))
-    if size == 1 or any(map(is_loopback, _meeting_points())):
+    on_one_host = size == 1 or any(map(is_loopback, _meeting_points()))
+    for _, _, tasks, local_tasks in said:
+        if local_tasks:
+            # A launcher with fewer tasks than there are ranks has had each task start a part of them.
+            started = -(-local_tasks * size // (tasks or size))
+            return HostShare(max(local_tasks, started, size if on_one_host else 1))
+    if on_one_host:
         return HostShare(size)
     node, local_rank = number("NODE_RANK", "GROUP_RANK"), number("LOCAL_RANK")
     if node and local_rank is not None and launch.rank - local_rank >= node:

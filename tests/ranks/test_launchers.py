@@ -50,7 +50,7 @@ def check_place(rank, size, local):
         ("PADDLE_GLOBAL_RANK=5 PADDLE_GLOBAL_SIZE=8 PADDLE_LOCAL_SIZE=2", (5, 8, 2)),
         (f"{MPI} PMIX_RANK=2", (2, 8, 4)),
         (f"{MPI} RANK_SIZE=8", (2, 8, 4)),
-        (f"{MPI} PMIX_RANK=2 RANK=0 WORLD_SIZE=1", (0, 1, 1)),
+        (f"{MPI} PMIX_RANK=2 RANK=0 WORLD_SIZE=1", (0, 1, 4)),  # separate jobs share the host
         ("MV2_COMM_WORLD_RANK=5 MV2_COMM_WORLD_SIZE=8 MV2_COMM_WORLD_LOCAL_SIZE=2", (5, 8, 2)),
         ("PMI_RANK=5 PMI_SIZE=8 MPI_LOCALNRANKS=2", (5, 8, 2)),
         ("PMI_RANK=5 PMI_SIZE=8 PMI_LOCAL_SIZE=2", (5, 8, 2)),
@@ -59,6 +59,7 @@ def check_place(rank, size, local):
         ("FLUX_TASK_RANK=5 FLUX_JOB_SIZE=8 FLUX_JOB_NNODES=2", (5, 8, 4)),
         (SAGEMAKER, (1, 2, 1)),
         (f"{SAGEMAKER} RANK=5 WORLD_SIZE=8", (5, 8, 4)),
+        (f"{SAGEMAKER} RANK=5 WORLD_SIZE=8 MASTER_ADDR=127.0.0.1", (5, 8, 8)),
         (f"{SLURM} SLURM_NODEID=2", (6, 7, 2)),
         (f"{SLURM} SLURM_NODEID=3", (6, 7, 1)),
         (f"{SLURM} PMI_RANK=6 PMI_SIZE=7", (6, 7, 2)),
