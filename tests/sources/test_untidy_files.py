@@ -332,6 +332,12 @@ def test_empty_parts_leave_the_others(put, tmp_path, source, suffix, text, empty
     assert rows(getattr(ds, source)(tmp_path)) == [("x",)]
 
 
+def test_an_empty_table_from_pandas_is_passed_over(put, tmp_path):
+    put("0.csv", '""\n')
+    put("1.csv", ",a\n0,x\n")
+    assert rows(ds.CSVDataset(tmp_path)) == [("0", "x")]
+
+
 def test_an_empty_parquet_part_is_passed_over_with_a_warning(put, tmp_path, caplog):
     empty = put("0.parquet", b"")
     with pytest.raises(ValueError, match=r"0\.parquet is empty"):

@@ -245,6 +245,8 @@ def read_layout(text: TextFile, options: Options, quoting_bytes: int) -> Layout 
         _log.warning(message, text.file.path)
     rows = _sample(syntax, piece)
     if names is None:
+        if piece.data == b'""\n':  # What pandas writes for a table with no columns.
+            return None
         if not rows:
             blank = b" \t\r\n" + delimiter.encode()
             if any(each.data.strip(blank) for each in text.pieces(text.start, None)):
