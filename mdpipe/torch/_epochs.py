@@ -2,50 +2,83 @@
 
 from __future__ import annotations
 
+import copy
 import os
 from collections import deque
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.utils.data import IterDataPipe, MapDataPipe, _utils, dataloader, graph_settings
 
 from mdpipe._backends.run import original_error
 from mdpipe._ops.draws import combine
+from mdpipe._ops.job import Fatal
 from mdpipe._ops.seeding import global_generators_kept
-from mdpipe._plan.errors import Overdue, PipelineError
+from mdpipe._plan.errors import Failure, Overdue, PipelineError
 from mdpipe.torch._errors import also_of_its_own_type
-from mdpipe.torch._generators import Generators
-from mdpipe.torch._parcels import Parcel
+from mdpipe.torch._generators import Generators, GlobalStates, restore_globals
+from mdpipe.torch._parcels import LOST_STATE, Parcel
 from mdpipe.torch._pools import Pools, Shape
-from mdpipe.torch._positions import Indices, Streams
-from mdpipe.torch._reading import Recipe, Stream
+from mdpipe.torch._positions import Indices, Snapshot, Streams, unpickled
+from mdpipe.torch._reading import Bookmark, Recipe, Replica, Stream, has_state
 from mdpipe.torch._workers import FetchOp, StreamOp
 
 _PINNED_AHEAD = 2
 
 
-@dataclass(eq=False)
-class Progress:
-    """All that a saved state needs. The loader keeps it, since an iterator is dropped at a `break`."""
+def batch_size_of(loader: Any) -> Any:
+    batched = loader.batch_sampler is not None
+    return loader.batch_size or (getattr(loader._index_sampler, "batch_size", None) if batched else None)
 
-    position: Indices | Streams
-    base_seed: int
-    shared_seed: int | None
-    passes: int  # earlier epochs of the same persistent workers
+
+def attempt(state_dict: Callable[[], Any]) -> Any:
+    """A state that may never be saved, or else its error, which only matters if it is."""
+    try:
+        return state_dict()
+    except Exception as error:
+        return error
+
+
+class Start(NamedTuple):
+    """What a loaded state says of the epoch to open."""
+
+    seeds: dict[str, Any] | None = None  # with these nothing is drawn, as in the run that saved them
+    position: dict[str, Any] | None = None
+    streams: list[Any] | None = None  # between epochs: the own state of each copy of an iterable dataset
+
+
+class Progress:
+    """An epoch's position. The loader keeps it, since an iterator is dropped at a `break`.
+
+    States are written from `snapshot` alone, which one assignment replaces as `next` returns. So a signal
+    handler or another thread finds it whole at any moment, and needs no lock.
+    """
+
+    def __init__(
+        self, position: Indices | Streams, base_seed: int, shared_seed: int | None, passes: int
+    ) -> None:
+        self.position = position
+        self.base_seed = base_seed
+        self.passes = passes  # earlier epochs of the same persistent workers
+        seeds = {"base_seed": base_seed, "shared_seed": shared_seed, "passes": passes}
+        self.snapshot = self.previous = Snapshot(position.save(), False, seeds)
+
+    def publish(self) -> None:
+        snapshot = Snapshot(self.position.save(), self.position.finished, self.snapshot.seeds)
+        self.previous, self.snapshot = self.snapshot, snapshot
 
 
 class _Epochs(dataloader._BaseDataLoaderIter):
     progress: Progress
 
-    def __init__(self, loader: Any, workers: int, saved: dict[str, Any] | None) -> None:
-        """With a `saved` seed nothing is drawn, as nothing was in the run that it goes on from."""
-        self._workers = workers
+    def __init__(self, loader: Any, start: Start) -> None:
         self._generators = Generators(loader)
+        self._skipped = loader._skipped
         self._openings: list[Any] = []
-        if saved is None:
+        if start.seeds is None:
             with self._generators.recording(self._openings):
                 super().__init__(loader)
         else:
@@ -53,120 +86,185 @@ class _Epochs(dataloader._BaseDataLoaderIter):
             with global_generators_kept():
                 super().__init__(loader)
             self._generators.restore(own)
-            self._base_seed, self._shared_seed = saved["base_seed"], saved["shared_seed"]
+            self._base_seed, self._shared_seed = start.seeds["base_seed"], start.seeds["shared_seed"]
         init = loader.worker_init_fn
         if isinstance(self._dataset, IterDataPipe | MapDataPipe):
             init = partial(dataloader._sharding_worker_init_fn, init, self._world_size, self._rank)
-        size = loader.batch_size or getattr(loader.batch_sampler, "batch_size", None)
+        size = batch_size_of(loader)
         size = size if type(size) is int and size > 0 else 1
         self._recipe = Recipe(
             self._dataset, self._collate_fn, self._auto_collation, size, self._drop_last, init
         )
 
-    def _new_position(self, passes: int) -> Indices | Streams:
-        position: Indices | Streams = (
-            Streams(max(self._workers, 1))
-            if self._recipe.streams
-            else Indices(self._index_sampler, self._auto_collation, self._generators)
-        )
-        self.progress = Progress(position, int(self._base_seed), self._shared_seed, passes)
+    def _new_position(self, earlier: list[Any]) -> Indices | Streams:
+        if self._recipe.streams:
+            return Streams(earlier)
+        return Indices(self._index_sampler, self._generators, self._auto_collation, self._skipped)
+
+    def _loaded(self, saved: dict[str, Any]) -> Indices | Streams:
+        position = self._new_position([])
+        position.load(saved)
+        self._num_yielded = position.steps
         return position
 
-    def _resume(self, saved: dict[str, Any]) -> None:
-        position = self._new_position(saved["passes"])
-        position.load(saved["position"])
-        self._num_yielded = position.steps
+    def _begin(self, position: Indices | Streams, passes: int) -> None:
+        self.progress = Progress(position, int(self._base_seed), self._shared_seed, passes)
+
+    def __next__(self) -> Any:
+        try:
+            batch = super().__next__()
+        except StopIteration:
+            self.progress.position.finished = True
+            self.progress.publish()
+            raise
+        self.progress.publish()
+        return batch
 
 
 class InProcess(_Epochs):
     """`num_workers=0`: nothing is seeded or caught, just as in torch."""
 
-    def __init__(self, loader: Any, saved: dict[str, Any] | None) -> None:
-        super().__init__(loader, 0, saved)
-        if saved is not None and saved["position"] is not None:
-            self._resume(saved)
-        elif isinstance(position := self._new_position(0), Indices):
+    def __init__(self, loader: Any, start: Start) -> None:
+        super().__init__(loader, start)
+        position = self._new_position([None]) if start.position is None else self._loaded(start.position)
+        if isinstance(position, Indices) and start.position is None:
             position.openings = self._openings or [{}]
             position.attach(self._sampler_iter)
+            if self._skipped:
+                position.draw()
         if isinstance(self._dataset, IterDataPipe | MapDataPipe):
             graph_settings.apply_sharding(self._dataset, self._world_size, self._rank)
-        if isinstance(position := self.progress.position, Streams):
-            (mark,) = position.bookmarks()
-            position.here = stream = Stream(self._recipe, mark.state)
-            stream.ended = mark.ended
-            stream.skip(0 if mark.state or mark.ended else mark.batches)
+        if isinstance(position, Streams):
+            replica = loader._replica = loader._replica or Replica(self._dataset)
+            if start.position is not None:
+                self._resume_stream(replica, position.marks[0])
+            else:
+                replica.carry_over(start.streams[0] if start.streams else None)
+                earlier = replica.state()
+                self._stream = Stream(self._recipe, replica, Bookmark(), in_trainer=True)
+                position.marks[0] = Bookmark(earlier=earlier, draws=self._stream.draws())
         else:
             kind: Any = dataloader._DatasetKind
             self._fetcher = kind.create_fetcher(
                 kind.Map, self._dataset, self._auto_collation, self._collate_fn, self._drop_last
             )
+        self._dataset_has_state = isinstance(position, Indices) and has_state(self._dataset)
+        self._begin(position, 0)
+
+    def _resume_stream(self, replica: Replica, mark: Bookmark) -> None:
+        before = GlobalStates()
+        try:
+            self._stream = Stream(self._recipe, replica, mark, in_trainer=True)
+            self._stream.replay(self._stream.next)
+        except Fatal as error:
+            raise Failure(type(self._dataset).__name__, str(error)).error() from None
+        # A replay only borrows the generators, except one that it found as the epoch first did.
+        first = {name: state for _, states in reversed(mark.draws) for name, state in states.items()}
+        restore_globals(
+            {name: old for name, old in before.drawn_from().items() if first.get(name, old) != old}
+        )
 
     def _next_data(self) -> Any:
         position = self.progress.position
-        try:
-            batch = (
-                self._fetcher.fetch(position.take()[1])
-                if isinstance(position, Indices)
-                else self._read(position)
-            )
-        except StopIteration:
-            position.finished = True
-            raise
+        batch = self._fetch(position) if isinstance(position, Indices) else self._read(position)
         return _pinned(batch) if self._pin_memory else batch
 
+    def _fetch(self, position: Indices) -> Any:
+        if self._dataset_has_state:
+            state = attempt(lambda: copy.deepcopy(self._dataset.state_dict()))
+            self.progress.snapshot = self.progress.snapshot._replace(dataset=(state,))
+        number, indices = position.peek()
+        try:
+            batch = self._fetcher.fetch(indices)
+        except Exception:  # the next call gives the next batch
+            position.deliver(Parcel(number))
+            raise
+        position.deliver(Parcel(number))
+        return batch
+
     def _read(self, position: Streams) -> Any:
-        assert position.here is not None
-        position.deliver(Parcel(0))
-        if (samples := position.here.next()) is None:
+        stream, mark = self._stream, position.marks[0]
+        position.marks[0] = mark._replace(batches=mark.batches + 1)  # an error counts as a batch too
+        if (samples := stream.next()) is None:
+            position.marks[0] = mark
             raise StopIteration
-        return self._collate_fn(samples if self._auto_collation else samples[0])
+        batch = self._collate_fn(samples if self._auto_collation else samples[0])
+        position.marks[0] = Bookmark(
+            mark.batches + 1,
+            attempt(stream.state),
+            stream.ended,
+            mark.earlier,
+            stream.check(),
+            stream.draws(),
+        )
+        return batch
 
 
 def _pinned(batch: Any) -> Any:
     return _utils.pin_memory.pin_memory(batch)
 
 
+def _set_up_pinning(device: int | None) -> None:
+    torch.set_num_threads(1)  # for this thread: a parallel copy would take the cores from the workers
+    if device is not None:
+        torch.accelerator.set_device_index(device)
+
+
 class Pooled(_Epochs):
-    def __init__(self, loader: Any, workers: int, saved: dict[str, Any] | None) -> None:
-        super().__init__(loader, workers, saved)
+    def __init__(self, loader: Any, workers: int, start: Start) -> None:
+        super().__init__(loader, start)
         self._shape = Shape.of(loader, workers, self._recipe.streams)
         self._ahead: deque[tuple[Parcel, Future[Any]] | Exception | None] = deque()
         self._pinner: ThreadPoolExecutor | None = None
         self._kept: list[Pools] = loader._kept  # shared with the loader, for its next iterator
         self._pools = self._kept[0] if self._kept else None
         self._token: object = None
-        if saved is not None and saved["position"] is not None:
-            self._resume(saved)
+        passes = -1 if start.seeds is None else start.seeds["passes"]
+        if start.position is not None:
+            self._begin(self._loaded(start.position), passes)
         else:
-            self._open(loader, 0 if saved is None else saved["passes"] + 1)
+            self._open(loader, passes + 1, start.streams or [None] * workers)
         self._launch(new_epoch=True, reship=True)
 
-    def _open(self, loader: Any, passes: int) -> None:
+    def _open(self, loader: Any, passes: int, earlier: list[Any]) -> None:
         openings: list[Any] = []
         shared_seed = self._shared_seed
         with self._generators.recording(openings):
             super()._reset(loader)
         if not passes:  # torch's new workers get the seed that was drawn first
             self._shared_seed = shared_seed
-        if isinstance(position := self._new_position(passes), Indices):
+        if isinstance(position := self._new_position(earlier), Indices):
             position.openings = openings
             position.attach(self._sampler_iter)
             position.draw()  # now, as torch does: a shuffle draws its seed here
+        self._begin(position, passes)
 
     def _reset(self, loader: Any, first_iter: bool = False) -> None:
         """Another epoch with the same workers."""
-        self._open(loader, self.progress.passes + 1)
+        marks = position.marks if isinstance(position := self.progress.position, Streams) else []
+        if any(mark.state for mark in marks) and position.steps == self._IterableDataset_len_called:
+            next(
+                self, None
+            )  # a caller that counts batches has not read the end, which brings the last states
+        self._generators = Generators(loader)
+        self._open(loader, self.progress.passes + 1, [mark.state or mark.earlier for mark in marks])
+        loader._progress = self.progress
         self._launch(new_epoch=True, reship=isinstance(self._dataset, IterDataPipe))
+
+    def _shutdown_workers(self) -> None:
+        """As on torch's iterator, whose subclasses and callers use it."""
+        if self._pools is not None and self._pools.user in (self._token, None):
+            self._pools.close()
 
     def _ops(self, seed: int) -> list[Any]:
         common, position = (self._recipe, self.progress.base_seed, os.getpid()), self.progress.position
         if isinstance(position, Indices):
             return [FetchOp(*common)]
-        marks, shared = position.bookmarks(), self._shared_seed
+        marks, shared, kept = position.marks, self._shared_seed, self._persistent_workers
         turn = position.turn if self._shape.settings.ordered else 0
         first = self.progress.passes == 0
         return [
-            StreamOp(*common, n, len(marks), seed, first, mark, n < turn, shared)
+            StreamOp(*common, n, len(marks), seed, first, unpickled(mark), n < turn, shared, kept)
             for n, mark in enumerate(marks)
         ]
 
@@ -183,7 +281,7 @@ class Pooled(_Epochs):
             if new_epoch or ours:
                 self._kept[:] = [pools]
         elif reship:
-            pools.reship(self._ops(seed))
+            pools.run.reship(self._ops(seed))
         pools.begin(seed, progress.position.items, new_epoch)
         self._token = pools.claim(self)
         return pools
@@ -193,7 +291,9 @@ class Pooled(_Epochs):
         if pools is None or self._token is None or pools.user is not self._token:
             pools = self._launch(new_epoch=False, reship=True)
         try:
-            return pools.receive(wait_s)
+            while (parcel := pools.receive(wait_s)) is not None and parcel.number == LOST_STATE:
+                pools = self._launch(new_epoch=False, reship=True)
+            return parcel
         except Overdue:
             raise
         except BaseException as error:
@@ -204,19 +304,20 @@ class Pooled(_Epochs):
 
     def _next_data(self) -> Any:
         position = self.progress.position
-        if position.finished:
-            raise StopIteration
-        try:
-            parcel = self._next_pinned() if self._pin_memory else self._receive(self._timeout or None)
-        except Overdue:
-            raise PipelineError(f"DataLoader timed out after {self._timeout} seconds") from None
-        if parcel is None:
-            position.finished = True
-            raise StopIteration
-        position.deliver(parcel)
-        if parcel.failure is not None:
-            raise also_of_its_own_type(parcel.failure.error(), original_error(parcel.failure))
-        return parcel.batch
+        while not position.finished:
+            try:
+                parcel = self._next_pinned() if self._pin_memory else self._receive(self._timeout or None)
+            except Overdue:
+                raise PipelineError(f"DataLoader timed out after {self._timeout} seconds") from None
+            if parcel is None:
+                break
+            position.deliver(parcel)
+            if parcel.failure is not None:
+                self.progress.publish()
+                raise also_of_its_own_type(parcel.failure.error(), original_error(parcel.failure))
+            if not parcel.empty:
+                return parcel.batch
+        raise StopIteration
 
     def _next_pinned(self) -> Parcel | None:
         """Batches that are ready are pinned on a thread, while the trainer works on this one."""
@@ -224,13 +325,15 @@ class Pooled(_Epochs):
             self._ahead.clear()
         if not self._ahead:
             self._pin(self._receive(self._timeout or None))
-        while len(self._ahead) <= _PINNED_AHEAD and isinstance(self._ahead[-1], tuple):
+        while 0 < len(self._ahead) <= _PINNED_AHEAD and isinstance(self._ahead[-1], tuple):
             try:
                 self._pin(self._receive(0))
             except Overdue:
                 break
             except Exception as error:
                 self._ahead.append(error)
+        if not self._ahead:  # the workers were started again
+            return self._next_pinned()
         first = self._ahead.popleft()
         if isinstance(first, Exception):
             raise first
@@ -238,13 +341,8 @@ class Pooled(_Epochs):
 
     def _pin(self, parcel: Parcel | None) -> None:
         if self._pinner is None:
-            on_device = torch.accelerator.is_available()
-            setup = (
-                partial(torch.accelerator.set_device_index, torch.accelerator.current_device_index())
-                if on_device
-                else None
-            )
-            self._pinner = ThreadPoolExecutor(1, "mdpipe-pin", setup)
+            device = torch.accelerator.current_device_index() if torch.accelerator.is_available() else None
+            self._pinner = ThreadPoolExecutor(1, "mdpipe-pin", _set_up_pinning, (device,))
         self._ahead.append(
             parcel and (parcel._replace(batch=None), self._pinner.submit(_pinned, parcel.batch))
         )

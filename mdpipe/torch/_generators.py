@@ -1,4 +1,4 @@
-"""The random generators that a sampler may draw from, and their states as text."""
+"""What decides a sampler's order, as text: the generators that it may draw from, and its epoch."""
 
 from __future__ import annotations
 
@@ -14,20 +14,32 @@ import torch
 
 _KINDS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
 _MAX_NESTING = 8
+_GLOBAL = {"torch": torch.default_generator, "random": random._inst, "numpy": np.random.mtrand._rand}
 
 States = dict[str, str]
 
 
-def _state(generator: Any) -> str:
+def _raw(generator: Any) -> Any:
+    """A state that is quick to take and to compare."""
     if isinstance(generator, torch.Generator):
-        return base64.b64encode(generator.get_state().numpy().tobytes()).decode()
+        return generator.get_state().numpy().tobytes()
     if isinstance(generator, random.Random):
-        state: Any = generator.getstate()
-    elif isinstance(generator, np.random.RandomState):
-        state = generator.get_state(legacy=False)
-    else:
-        state = generator.bit_generator.state
-    return json.dumps(state, default=np.ndarray.tolist)
+        return generator.getstate()
+    legacy = isinstance(generator, np.random.RandomState)
+    state = generator.get_state(legacy=False) if legacy else generator.bit_generator.state
+    return _comparable(state)
+
+
+def _comparable(state: Any) -> Any:
+    if isinstance(state, dict):
+        return {name: _comparable(each) for name, each in state.items()}
+    return memoryview(state) if isinstance(state, np.ndarray) else state  # type: ignore[arg-type,unused-ignore]
+
+
+def _text(raw: Any) -> str:
+    if isinstance(raw, bytes):
+        return base64.b64encode(raw).decode()
+    return json.dumps(raw, default=memoryview.tolist)
 
 
 def _set_state(generator: Any, text: str) -> None:
@@ -42,38 +54,71 @@ def _set_state(generator: Any, text: str) -> None:
         generator.bit_generator.state = json.loads(text)
 
 
+class GlobalStates:
+    """Python's, NumPy's and torch's generators, as they are when this is made."""
+
+    def __init__(self) -> None:
+        self._raw = {name: _raw(generator) for name, generator in _GLOBAL.items()}
+
+    def drawn_from(self) -> States:
+        """The earlier states of those that have changed since."""
+        return {name: _text(raw) for name, raw in self._raw.items() if raw != _raw(_GLOBAL[name])}
+
+
+def restore_globals(states: Mapping[str, str]) -> None:
+    for name, generator in _GLOBAL.items():
+        if name in states:
+            _set_state(generator, states[name])
+
+
+def samplers_of(loader: Any) -> Iterator[Any]:
+    """The one that gives the loader's batches, then each that it wraps."""
+    holder = loader._index_sampler
+    for _ in range(_MAX_NESTING):
+        if holder is None:
+            return
+        yield holder
+        inner = getattr(holder, "batch_sampler", None)
+        holder = getattr(holder, "sampler", None) if inner is None else inner
+
+
 class Generators:
     """A loader's own, which a saved state restores, and the global ones, which it only borrows."""
 
     def __init__(self, loader: Any) -> None:
-        self._shared = {
-            "torch": torch.default_generator,
-            "random": random._inst,
-            "numpy": np.random.mtrand._rand,
-        }
         self._own: dict[str, Any] = {}
-        holder = loader
-        for depth in range(_MAX_NESTING):
-            for name, value in getattr(holder, "__dict__", {}).items():
-                seen = any(value is each for each in (*self._shared.values(), *self._own.values()))
+        self._counting: dict[str, Any] = {}  # samplers that have an `epoch`
+        for depth, holder in enumerate([loader, *samplers_of(loader)]):
+            members = getattr(holder, "__dict__", {})
+            if depth and isinstance(members.get("epoch"), int | np.integer):
+                self._counting[f"{depth}.epoch"] = holder
+            for name, value in list(members.items()):
+                seen = any(value is each for each in (*_GLOBAL.values(), *self._own.values()))
                 if isinstance(value, _KINDS) and not isinstance(value, random.SystemRandom) and not seen:
                     self._own[f"{depth}.{name}"] = value
-            inner = getattr(holder, "batch_sampler", None)
-            holder = getattr(holder, "sampler", None) if inner is None else inner
+
+    def epochs(self) -> States:
+        return {name: str(int(sampler.epoch)) for name, sampler in self._counting.items()}
 
     def own_states(self) -> States:
-        return {name: _state(generator) for name, generator in self._own.items()}
+        return self.epochs() | {name: _text(_raw(generator)) for name, generator in self._own.items()}
 
-    def restore(self, states: Mapping[str, str]) -> None:
-        for name, generator in (self._shared | self._own).items():
+    def restore(self, states: Mapping[str, str], between_epochs: bool = False) -> None:
+        """Between epochs, a sampler that the caller has already set to a later epoch stays there."""
+        for name, sampler in self._counting.items():
+            epoch = int(states.get(name, sampler.epoch))
+            if epoch > sampler.epoch or (epoch < sampler.epoch and not between_epochs):
+                if callable(getattr(sampler, "set_epoch", None)):
+                    sampler.set_epoch(epoch)
+                sampler.epoch = epoch
+        restore_globals(states)
+        for name, generator in self._own.items():
             if name in states:
                 _set_state(generator, states[name])
 
     @contextmanager
     def recording(self, into: list[States]) -> Iterator[None]:
         """Appends what it takes to draw the same again."""
-        own, shared = self.own_states(), {name: _state(each) for name, each in self._shared.items()}
+        own, shared = self.own_states(), GlobalStates()
         yield
-        into.append(
-            own | {name: state for name, state in shared.items() if state != _state(self._shared[name])}
-        )
+        into.append(own | shared.drawn_from())

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import copy
-import sys
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from logging import INFO, WARNING
 from typing import Any, Literal, TypeVar
 
@@ -12,12 +11,13 @@ import torch.utils.data
 
 from mdpipe import config
 from mdpipe._metrics.stats import Stats
-from mdpipe._plan.checks import check_int
-from mdpipe._plan.graph import MAX_WORKERS
 from mdpipe._runtime.log import log
-from mdpipe.torch import _saved
-from mdpipe.torch._epochs import InProcess, Pooled, Progress
-from mdpipe.torch._pools import Auto, Pools, auto_streams
+from mdpipe.torch import _counts, _lightning, _saved
+from mdpipe.torch._epochs import InProcess, Pooled, Progress, Start, attempt
+from mdpipe.torch._generators import Generators
+from mdpipe.torch._pools import Pools
+from mdpipe.torch._positions import length_of
+from mdpipe.torch._reading import Replica
 
 _T_co = TypeVar("_T_co", covariant=True)
 
@@ -31,6 +31,7 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
 
     __module__ = "mdpipe.torch"
     _iterator: Any
+    _skipped = 0  # batches at the start of each epoch that count as delivered
 
     def __init__(
         self,
@@ -54,7 +55,7 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
         in_order: bool = True,
     ) -> None:
         super().__init__(
-            dataset, batch_size, shuffle, sampler, batch_sampler, _workers(num_workers), collate_fn,
+            dataset, batch_size, shuffle, sampler, batch_sampler, _counts.checked(num_workers), collate_fn,
             pin_memory, drop_last, timeout, worker_init_fn, multiprocessing_context, generator,
             prefetch_factor=prefetch_factor, persistent_workers=persistent_workers,
             pin_memory_device=pin_memory_device, in_order=in_order,
@@ -62,12 +63,23 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
         self._kept: list[Pools] = []
         self._progress: Progress | None = None
         self._loaded: dict[str, Any] | None = None
-        self._spent = False  # the loaded epoch has nothing left, and its caller means to begin the next
+        self._before_iter: Any = None  # the state, for as long as `iter` runs
+        self._replica: Replica | None = None  # an iterable dataset that is read in this process
         self._streams: int | None = None  # the pool that an iterable dataset was last given
         self._warns_of_accelerate = True
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        super().__setattr__(name, _workers(value) if name == "num_workers" else value)
+    @property
+    def num_workers(self) -> int:
+        # Accelerate's `skip_first_batches` reads this, and then builds a loader of torch's in our place.
+        from mdpipe.torch._accelerate import keep_skipping_on_mdpipe
+
+        keep_skipping_on_mdpipe()
+        workers: int = vars(self)["num_workers"]
+        return workers
+
+    @num_workers.setter
+    def num_workers(self, value: Any) -> None:
+        self.__dict__["num_workers"] = _counts.checked(value)
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_kept": [], "_progress": None, "_iterator": None}
@@ -76,23 +88,46 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
         """More workers than cores suit a dataset that waits; `explain` tells when they do not."""
 
     def __iter__(self) -> Any:
-        if self._spent:
-            self._spent = False
-            for _ in self:
-                pass
-        loaded, workers = self._loaded, self._pool_size()
-        if self.persistent_workers and isinstance(self._iterator, Pooled) and loaded is None:
-            epoch: InProcess | Pooled = self._iterator
-            epoch._reset(self)
+        return self._resumed_by_lightning() if _lightning.is_resuming(self) else self._next_epoch()
+
+    def _resumed_by_lightning(self) -> Iterator[Any]:
+        """Opened at the first `next`, when the sampler has its epoch. An empty rest would lose an epoch."""
+        if _saved.is_spent(self, self._loaded):
+            generators = Generators(self)
+            epochs = generators.epochs()
+            next(self._next_epoch(), None)
+            generators.restore(epochs, between_epochs=True)
+        yield from self._next_epoch()
+
+    def _next_epoch(self) -> Any:
+        if not self.persistent_workers:
+            return self._get_iterator()
+        if isinstance(self._iterator, Pooled) and self._loaded is None:
+            self._opening(lambda: self._iterator._reset(self))
         else:
-            resumed = None if loaded is None else _saved.restore(self, loaded)
-            epoch = Pooled(self, workers, resumed) if workers else InProcess(self, resumed)
-            self._iterator = epoch if self.persistent_workers else None
+            self._iterator = self._get_iterator()
+        return self._iterator
+
+    def _get_iterator(self) -> Any:
+        return self._opening(self._open)
+
+    def _opening(self, call: Callable[[], Any]) -> Any:
+        """Opening an epoch draws from generators, so a state that is saved meanwhile is that from before."""
+        self._before_iter = self._loaded or attempt(self._state)
+        try:
+            return call()
+        finally:
+            self._before_iter = None
+
+    def _open(self) -> InProcess | Pooled:
+        workers = self._pool_size()
+        start = Start() if self._loaded is None else _saved.restore(self, self._loaded)
+        epoch = Pooled(self, workers, start) if workers else InProcess(self, start)
         self._progress, self._loaded = epoch.progress, None
         return epoch
 
     def _pool_size(self) -> int:
-        workers, auto = int(self.num_workers), isinstance(self.num_workers, Auto)
+        workers, auto = int(self.num_workers), isinstance(self.num_workers, _counts.Auto)
         if not workers and self.timeout:
             raise ValueError("timeout needs num_workers > 0")
         if not workers or not isinstance(self.dataset, torch.utils.data.IterableDataset):
@@ -100,13 +135,13 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
         if config.get_debug_mode():
             return 0
         if auto:
-            code = [self.dataset, self.worker_init_fn]
-            workers = _saved.streams(self._loaded) or self._streams or auto_streams(code)
+            workers = _saved.streams(self._loaded) or self._streams or _counts.auto_streams(self.dataset)
         if workers != self._streams and (auto or config.get_enable_autotune()):
             why = (
                 "each worker reads the share that its id gives it, so another number would change the data"
                 if workers > 1 or not auto
-                else "no sign of sharding by worker was found, and then each worker would give every row"
+                else "more could each give every row. If it shares its rows out by get_worker_info(), give "
+                "num_workers a number, or give the dataset the attribute shards_by_worker = True"
             )
             name = type(self.dataset).__name__
             log(INFO, f"The iterable dataset {name} keeps a fixed pool of {workers}: {why}", final=True)
@@ -116,27 +151,44 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
     def state_dict(self) -> dict[str, Any]:
         """The position after the last batch that the latest iterator delivered.
 
-        It is JSON-serialisable if the states of the dataset and the sampler, where they have any, are.
+        It is JSON-serialisable if the states of the dataset and the sampler, where they have any, are. It can
+        be taken at any time, also in a signal handler or from another thread, and never waits for `next`.
         """
-        return copy.deepcopy(self._loaded) or _saved.write(self, self._progress)
+        return self._state()
+
+    def _state(self) -> dict[str, Any]:
+        ahead, ended = _lightning.reading(self)
+        while True:
+            progress = self._progress
+            at = latest = None if progress is None else progress.snapshot
+            if held := self._before_iter or self._loaded:
+                if isinstance(held, Exception):
+                    raise held
+                return copy.deepcopy(held)
+            if progress and at and not at.finished:
+                cut_short = ended and progress.position.steps != length_of(self)
+                at = progress.previous if ahead else at._replace(finished=cut_short)
+            state = _saved.write(self, at)
+            # Some parts are read from live objects, which another thread may have begun to change.
+            live = at is None or at.finished or (state["dataset"] is not None and not at.dataset)
+            same = self._progress is progress and (progress and progress.snapshot) is latest
+            if not live or (same and self._before_iter is None):
+                return state
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Make the next `iter` go on from a saved position; after a finished epoch, it begins the next."""
         self._loaded = _saved.check(self, state_dict)
-        # Lightning counts batches and never reads an epoch's end. Resumed, it would lose a whole epoch.
-        caller = sys._getframe(1).f_globals.get("__name__", "").partition(".")[0]
-        self._spent = caller in ("lightning", "pytorch_lightning") and _saved.is_spent(self, self._loaded)
 
     def stats(self) -> Stats:
         """A snapshot of the pool and its ring; after `close`, the last one. Without workers it has no ops."""
         if self._kept:
-            return self._kept[0].iterator.stats()
+            return self._kept[0].run.stats()
         return Stats((), steps=self._progress.position.steps if self._progress else 0)
 
     def explain(self) -> str:
         """What a batch costs, and a verdict on what limits the loader."""
         if self._kept:
-            return self._kept[0].iterator.explain()
+            return self._kept[0].run.explain()
         return "The loader has not run." if self.num_workers else "With num_workers=0 nothing is measured."
 
     def close(self) -> None:
@@ -155,13 +207,3 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
                 "To stay on mdpipe, call mdpipe.torch.prepare(accelerator, ...) for accelerator.prepare(...)",
             )
         return False
-
-
-def _workers(value: Any) -> int:
-    if isinstance(value, Auto):
-        return value
-    if isinstance(value, str):
-        if value != "auto":
-            raise ValueError(f'num_workers must be a number or "auto", not {value!r}')
-        return Auto(config.get_num_parallel_workers())
-    return check_int("num_workers", int(value) if isinstance(value, bool) else value, 0, MAX_WORKERS)

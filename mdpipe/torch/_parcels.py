@@ -22,12 +22,18 @@ from mdpipe.torch._stacking import Stacker
 _WHOLE_NUMBERS = {1: torch.uint8, 2: torch.int16}
 
 
+PASSES_TURN = -1
+LOST_STATE = -2  # a new worker has replaced one whose dataset kept a state from earlier epochs
+
+
 class Parcel(NamedTuple):
-    number: int  # of the batch in its epoch, or of the stream that it is from; -1 only passes a turn
+    number: int  # of the batch in its epoch, or of the stream that it is from, or one of the two above
     batch: Any = None
     failure: Failure | None = None
     state: bytes | None = None  # a stream's own, after this batch
     last: bool = False  # its stream has ended
+    digest: int | None = None  # of a stream's batches so far
+    empty: bool = False  # it has no batch, and only brings a stream's last state
 
 
 def _permuted(tensor: torch.Tensor, order: Sequence[int]) -> torch.Tensor:

@@ -4,17 +4,18 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Iterator
-from dataclasses import replace
-from itertools import islice
-from typing import Any
+from logging import WARNING
+from typing import Any, NamedTuple
 
 from torch.utils.data import BatchSampler
 
+from mdpipe._ops import replay
 from mdpipe._ops.seeding import global_generators_kept
+from mdpipe._runtime.log import log
 from mdpipe._transport import objects
 from mdpipe.torch._generators import Generators, States
 from mdpipe.torch._parcels import Parcel
-from mdpipe.torch._reading import Bookmark, Stream, has_state
+from mdpipe.torch._reading import Bookmark, has_state
 
 
 def stateful_sampler(sampler: Any) -> Any:
@@ -22,20 +23,46 @@ def stateful_sampler(sampler: Any) -> Any:
     return inner if has_state(inner) else None
 
 
+def length_of(value: Any) -> int | None:
+    try:
+        return len(value)
+    except (TypeError, NotImplementedError):
+        return None
+
+
+class Snapshot(NamedTuple):
+    """All that a saved state needs of an epoch. Nothing in it is ever changed."""
+
+    position: dict[str, Any]
+    finished: bool
+    seeds: dict[str, Any]
+    dataset: tuple[Any, ...] = ()  # while `next` runs in it: a map-style dataset's state from before that
+
+
+class _After(NamedTuple):
+    """The sampler after some number of batches."""
+
+    states: dict[str, Any] | None
+    digest: int
+
+
 class Indices:
     """The batches of indices of a map-style dataset, numbered as the sampler gives them."""
 
-    def __init__(self, sampler: Any, batched: bool, generators: Generators) -> None:
+    def __init__(self, sampler: Any, generators: Generators, batched: bool, skipped: int) -> None:
+        """The first `skipped` batches count as delivered."""
         self.finished = False
         self.openings: list[States] = []  # the generators before the sampler's `iter`, and its first `next`
         self._sampler = sampler
         self._batched = batched
+        self._skipped = skipped
         self._generators = generators
         self._items: Iterator[Any] = iter(())
         self._holders: dict[str, Any] = {}
         self._drawn = 0
+        self._digest = 0  # of all that were drawn
         self._waiting: dict[int, Any] = {}  # drawn, and not delivered
-        self._states: dict[int, Any] = {}  # a stateful sampler's, after so many draws
+        self._after: dict[int, _After] = {}
         self._done = 0  # all below are delivered
         self._beyond: set[int] = set()  # delivered out of order
 
@@ -50,37 +77,37 @@ class Indices:
         self._note_state()
 
     def _note_state(self) -> None:
-        if self._holders:
-            self._states[self._drawn] = {
-                name: copy.deepcopy(h.state_dict()) for name, h in self._holders.items()
-            }
+        states = {name: copy.deepcopy(holder.state_dict()) for name, holder in self._holders.items()}
+        self._after[self._drawn] = _After(states or None, self._digest)
 
     def draw(self) -> int | None:
         """The number of one more batch that is wanted, or None if the sampler has no more."""
         while True:
-            if len(self.openings) == 1:
-                with self._generators.recording(self.openings):
-                    drawn = list(islice(self._items, 1))
-            else:
-                drawn = list(islice(self._items, 1))
-            if not drawn:
+            try:
+                if len(self.openings) == 1:
+                    with self._generators.recording(self.openings):
+                        indices = next(self._items)
+                else:
+                    indices = next(self._items)
+            except StopIteration:
                 self._items = iter(())
                 return None
             number, self._drawn = self._drawn, self._drawn + 1
+            self._digest = replay.digest([indices], self._digest)
             self._note_state()
             if number not in self._beyond:
                 # A sampler may fill the same list again.
-                self._waiting[number] = copy.copy(drawn[0]) if type(drawn[0]) is list else drawn[0]
-                return number
+                self._waiting[number] = copy.copy(indices) if type(indices) is list else indices
+                if number >= self._skipped:
+                    return number
+                self.deliver(Parcel(number))
 
-    def take(self) -> tuple[int, Any]:
-        """For reading in this process. The batch counts as delivered."""
+    def peek(self) -> tuple[int, Any]:
+        """For reading in this process: the first batch that is not delivered."""
         number = next(iter(self._waiting)) if self._waiting else self.draw()
         if number is None:
             raise StopIteration
-        indices = self._waiting[number]
-        self.deliver(Parcel(number))
-        return number, indices
+        return number, self._waiting[number]
 
     def items(self) -> Iterator[tuple[int, Any]]:
         """For the pipeline: all that is not yet delivered, as values that the supervisor can read."""
@@ -101,16 +128,18 @@ class Indices:
         del self._waiting[parcel.number]
         while self._done in self._beyond and self._done < self._drawn:
             self._beyond.remove(self._done)
-            self._states.pop(self._done, None)
+            del self._after[self._done]
             self._done += 1
 
     def save(self) -> dict[str, Any]:
+        after = self._after[self._done]
         return {
             "batches": self._done,
             "beyond": sorted(self._beyond),
-            "generators": [dict(each) for each in self.openings],
+            "generators": list(self.openings),
             "unread": self._generators.own_states() if len(self.openings) == 1 else None,
-            "sampler": copy.deepcopy(self._states.get(self._done)),
+            "sampler": after.states,
+            "digest": None if after.states else after.digest,
         }
 
     def load(self, saved: dict[str, Any]) -> None:
@@ -126,63 +155,70 @@ class Indices:
                 items.load_state_dict(own["iterator"])
             self._generators.restore(self.openings[1] if len(self.openings) > 1 else saved["unread"])
             if own and length_of(self._sampler) == self._done:
-                if list(islice(items, 1)):  # it had wound itself back, and this was the next epoch's
+                if next(items, self) is not self:  # it had wound itself back, and this was the next epoch's
                     self._load_sampler(own)
                 items = iter(())
-            elif not own and sum(1 for _ in islice(items, self._done)) < self._done:
-                raise ValueError(f"the state is after {self._done} batches, and the sampler gives fewer")
+            elif not own:
+                self._replay(items, saved["digest"])
             self._drawn = self._done
             self.attach(items)
             if len(self.openings) > 1:
                 self.draw()
+
+    def _replay(self, items: Iterator[Any], digest: int | None) -> None:
+        for _ in range(self._done):
+            if (indices := next(items, self)) is self:
+                raise ValueError(f"the state is after {self._done} batches, and the sampler gives fewer")
+            self._digest = replay.digest([indices], self._digest)
+        if digest not in (None, self._digest):
+            sampler = self._sampler.sampler if type(self._sampler) is BatchSampler else self._sampler
+            log(
+                WARNING,
+                f"{type(sampler).__name__} gives another order than before the state was saved, so this "
+                "epoch may repeat rows and miss others; set its epoch before iterating, or give it "
+                "state_dict and load_state_dict",
+            )
 
     def _load_sampler(self, own: dict[str, Any] | None) -> None:
         if own and "sampler" in own:
             stateful_sampler(self._sampler).load_state_dict(copy.deepcopy(own["sampler"]))
 
 
-def length_of(value: Any) -> int | None:
-    try:
-        return len(value)
-    except (TypeError, NotImplementedError):
-        return None
+def unpickled(mark: Bookmark) -> Bookmark:
+    state, earlier = (
+        objects.load(each) if type(each) is bytes else each for each in (mark.state, mark.earlier)
+    )
+    return mark._replace(state=state, earlier=earlier)
 
 
 class Streams:
     """The copies of an iterable dataset, which give a batch each in turn."""
 
-    def __init__(self, workers: int) -> None:
+    def __init__(self, earlier: list[Any]) -> None:
+        """`earlier` has each copy's own state from before this epoch, or None."""
         self.finished = False
         self.turn = 0
-        self.here: Stream | None = None  # the only one, when it is read in this process
-        self._marks = [Bookmark() for _ in range(workers)]
+        self.marks = [Bookmark(earlier=state) for state in earlier]
 
     @property
     def steps(self) -> int:
-        return sum(mark.batches for mark in self._marks)
-
-    def bookmarks(self) -> list[Bookmark]:
-        if self.here is not None:
-            return [Bookmark(self.steps, self.here.state() if self.steps else None, self.here.ended)]
-        return [
-            replace(
-                mark,
-                state=objects.load(mark.state) if type(mark.state) is bytes else copy.deepcopy(mark.state),
-            )
-            for mark in self._marks
-        ]
+        return sum(mark.batches for mark in self.marks)
 
     def items(self) -> Iterator[Any]:
         return iter(())
 
     def deliver(self, parcel: Parcel) -> None:
-        self._marks[parcel.number] = Bookmark(
-            self._marks[parcel.number].batches + 1, parcel.state, parcel.last
+        mark = self.marks[parcel.number]
+        self.marks[parcel.number] = mark._replace(
+            batches=mark.batches + (not parcel.empty),
+            state=parcel.state,
+            ended=parcel.last,
+            digest=parcel.digest,
         )
-        self.turn = (parcel.number + 1) % len(self._marks)
+        self.turn = (parcel.number + 1) % len(self.marks)
 
     def save(self) -> dict[str, Any]:
-        return {"turn": self.turn, "workers": [vars(mark) for mark in self.bookmarks()]}
+        return {"turn": self.turn, "workers": tuple(self.marks)}
 
     def load(self, saved: dict[str, Any]) -> None:
-        self.turn, self._marks = saved["turn"], [Bookmark(**mark) for mark in saved["workers"]]
+        self.turn, self.marks = saved["turn"], [Bookmark(**mark) for mark in saved["workers"]]

@@ -3,16 +3,60 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable
-from dataclasses import dataclass
+import zlib
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, fields, is_dataclass
 from itertools import islice
-from typing import Any
+from logging import INFO
+from typing import Any, NamedTuple
 
+import numpy as np
+import torch
 from torch.utils.data import IterableDataset, default_collate
+
+from mdpipe._ops import replay
+from mdpipe._ops.job import Fatal
+from mdpipe._runtime.log import log
+from mdpipe.torch._generators import GlobalStates, States, restore_globals
+
+_MAX_DEPTH = 12
+_SAMPLE_LEAVES = 32
+_OPENING = -1  # in place of a batch's number: the call of `iter`
+_END = object()
+
+OwnState = dict[str, Any]
+"""The user's states, by who holds them: the "dataset", its "iterator", or "both" if these are one object."""
 
 
 def has_state(value: Any) -> bool:
     return callable(getattr(value, "state_dict", None)) and callable(getattr(value, "load_state_dict", None))
+
+
+def _leaves(value: Any, depth: int = 0) -> Iterator[Any]:
+    """The numbers, text and arrays in a value of any structure."""
+    parts: Any = ()
+    if isinstance(value, str | bytes | int | float | np.ndarray | np.generic):
+        yield value
+    elif isinstance(value, torch.Tensor):
+        with suppress(RuntimeError, TypeError):  # NumPy has nothing like it
+            yield (value.float() if value.dtype is torch.bfloat16 else value).numpy(force=True)
+    elif isinstance(value, Mapping):
+        parts = value.values()
+    elif isinstance(value, list | tuple):
+        parts = value
+    elif is_dataclass(value):
+        parts = [getattr(value, field.name, None) for field in fields(value)]
+    elif hasattr(type(value), "__array_interface__"):  # a PIL image
+        yield np.asarray(value)
+    else:
+        parts = [each for name, each in getattr(value, "__dict__", {}).items() if not name.startswith("_")]
+    for part in parts if depth < _MAX_DEPTH else ():
+        yield from _leaves(part, depth + 1)
+
+
+def digest_of(value: Any, running: int = 0, most: int | None = _SAMPLE_LEAVES) -> int:
+    return replay.digest(islice(_leaves(value), most), running)
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,57 +82,182 @@ class Recipe:
         return [self.dataset, self.collate_fn, self.worker_init_fn]
 
 
-@dataclass
-class Bookmark:
-    """How far one copy of an iterable dataset has been delivered."""
+class Bookmark(NamedTuple):
+    """How far one copy of an iterable dataset has been delivered. States from a worker are pickled."""
 
     batches: int = 0
-    state: Any = None  # the dataset's own, if it has one: pickled, when it comes from a worker
+    state: Any = None  # its OwnState after the last of those batches
     ended: bool = False
+    earlier: Any = None  # its OwnState before this pass
+    digest: int | None = None  # of those batches, where there is no state
+    draws: Any = ()  # read in the trainer: pairs of a batch's number and the global generators before it
+
+
+class Replica:
+    """One copy of an iterable dataset, over all of its passes.
+
+    Some datasets, Hugging Face's among them, keep a loaded state and start every later pass from it.
+    That shows at a later pass's first sample, and the state from before the load then undoes it.
+    """
+
+    def __init__(self, dataset: Any) -> None:
+        self.dataset = dataset
+        self._name = "dataset"  # or "both"
+        self._before_load: OwnState | None = None
+        self._resumed_at: int | None = None  # the digest of its state after a resumed pass's first sample
+
+    def state(self) -> OwnState | None:
+        """Outside a pass. None if it has no state, or none until it has been opened."""
+        with suppress(Exception):
+            return {self._name: copy.deepcopy(self.dataset.state_dict())} if has_state(self.dataset) else None
+        return None
+
+    def open(self, state: OwnState) -> Iterator[Any]:
+        """The dataset gets its state before `iter` and its iterator after it, as in torchdata."""
+        dataset = self.dataset
+        if "dataset" in state:
+            self._load(state["dataset"])
+        items = iter(dataset)
+        self._name = "both" if items is dataset else "dataset"
+        if "iterator" in state:
+            items.load_state_dict(copy.deepcopy(state["iterator"]))
+        if "both" in state:
+            self._load(state["both"])
+            if not self._is_at(state["both"]):  # it puts a loaded state to use in `__iter__`
+                iter(dataset)
+        if items is dataset and state and not self._is_at(wanted := next(iter(state.values()))):
+            self._load(wanted)
+        return items
+
+    def carry_over(self, state: OwnState | None) -> None:
+        """Leave the dataset as an earlier pass did."""
+        if state and "both" in state:
+            self.open(state)
+        elif state and "dataset" in state:
+            self._load(state["dataset"])
+
+    def _load(self, state: Any) -> None:
+        self._before_load = self._before_load or self.state()
+        self.dataset.load_state_dict(copy.deepcopy(state))
+
+    def _place(self) -> int:
+        return digest_of(self.dataset.state_dict(), most=None)
+
+    def _is_at(self, state: Any) -> bool:
+        return self._place() == digest_of(state, most=None)
+
+    def rewinds(self, resumed: bool, empty: bool) -> bool:
+        """Called after a pass's first sample. True if it began at the wrong place, and must be reopened."""
+        if self._before_load is None:
+            return False
+        if resumed:
+            self._resumed_at = None if empty else self._place()
+            return False
+        if not empty and self._place() != self._resumed_at:
+            return False
+        (state,), self._before_load = self._before_load.values(), None
+        name = type(self.dataset).__name__
+        log(INFO, f"{name} would begin this epoch at the position that was loaded, so it is rewound")
+        self.dataset.load_state_dict(state)
+        return True
 
 
 class Stream:
     """One pass over an iterable dataset, in batches that are not yet collated."""
 
-    def __init__(self, recipe: Recipe, state: dict[str, Any] | None = None) -> None:
-        self.ended = False
+    def __init__(self, recipe: Recipe, replica: Replica, mark: Bookmark, in_trainer: bool = False) -> None:
+        """Opened at the bookmark's state. Without one it is at its start, and `replay` must follow."""
+        self.ended = mark.ended
         self.samples = 0
+        self.batches = 0  # read since it was opened
+        self.digest = 0  # of those
         self._recipe = recipe
-        state = state or {}
-        if "dataset" in state:
-            recipe.dataset.load_state_dict(state["dataset"])
-        self._items: Any = iter(recipe.dataset)
-        if "iterator" in state:
-            self._items.load_state_dict(state["iterator"])
-        holders = {"dataset": recipe.dataset} | (
-            {} if self._items is recipe.dataset else {"iterator": self._items}
+        self._replica = replica
+        self._mark = mark
+        self._draws: dict[int, States] = dict(mark.draws)
+        self._resumed = bool(mark.state)
+        self._first = True
+        if not mark.state or mark.ended:
+            replica.carry_over(mark.state or mark.earlier)
+        restore_globals(self._draws.get(_OPENING, {}))
+        before = GlobalStates()
+        self._items: Any = iter(()) if mark.ended else replica.open(mark.state or {})
+        dataset = recipe.dataset
+        holders = (
+            {"both": dataset} if self._items is dataset else {"dataset": dataset, "iterator": self._items}
         )
         self._holders = {name: holder for name, holder in holders.items() if has_state(holder)}
+        # The trainer draws from the global generators too, so a replay needs to be given their states.
+        self._records_draws = in_trainer and not self._holders
+        if self._records_draws and (drawn := before.drawn_from()):
+            self._draws[_OPENING] = drawn
 
-    def state(self) -> dict[str, Any] | None:
+    def state(self) -> OwnState | None:
+        if self._mark.ended:
+            return self._mark.state
         return {name: copy.deepcopy(holder.state_dict()) for name, holder in self._holders.items()} or None
+
+    def check(self) -> int | None:
+        """What a replay must arrive at, if this stream would need one."""
+        return None if self._holders else self.digest
+
+    def draws(self) -> list[list[Any]]:
+        return [[number, states] for number, states in self._draws.items()]
+
+    def _sample(self) -> Any:
+        sample = next(self._items, _END)
+        if self._first:
+            self._first = False
+            if self._replica.rewinds(self._resumed, sample is _END):
+                self._items = self._replica.open({})
+                if "iterator" in self._holders:
+                    self._holders["iterator"] = self._items
+                sample = next(self._items, _END)
+        return sample
 
     def next(self, keep: Callable[[Any], Any] = lambda sample: sample) -> list[Any] | None:
         """A batch's samples, or None at the end."""
-        size, samples = self._recipe.batch_size, []
-        for sample in islice(self._items, 0 if self.ended else size):
+        if self.ended:
+            return None
+        size, samples, digest = self._recipe.batch_size, list[Any](), 0
+        number, self.batches = self.batches, self.batches + 1
+        before = GlobalStates() if self._records_draws else None
+        while len(samples) < size and (sample := self._sample()) is not _END:
+            if len(samples) in (0, size - 1):  # now, since it may be a buffer that is filled again
+                digest = digest_of(sample, digest)
             samples.append(keep(sample))
             self.samples += 1
         self.ended = len(samples) < size
-        return None if not samples or (self.ended and self._recipe.drop_last) else samples
-
-    def skip(self, batches: int, keep: Callable[[Any], Any] = lambda sample: sample) -> list[Any] | None:
-        """Pass over batches that were delivered, or whose errors were. Returns the last."""
-        samples = None
-        for _ in range(batches):
-            try:
-                samples = self.next(keep)
-            except Exception:
-                samples = None
-                continue
-            if samples is None:
-                raise RuntimeError(
-                    f"the dataset ended before the {batches} batches that it gave before, so its place "
-                    "cannot be found; give it state_dict and load_state_dict"
-                )
+        if before is not None and (drawn := before.drawn_from()):
+            # The first batch that draws may decide the order, and the latest is the one that is compared.
+            self._draws = dict(list(self._draws.items())[:2]) | {number: drawn}
+        if number in self._draws:
+            self.digest = 0
+        if not samples or (self.ended and self._recipe.drop_last):
+            return None
+        self.digest = zlib.crc32(digest.to_bytes(4, "little"), self.digest)
         return samples
+
+    def replay(self, read: Callable[[], Any]) -> None:
+        """Go to the bookmark by reading up to it, where no state has led there."""
+        mark = self._mark
+        if not mark.state and not mark.ended:
+            recording, self._records_draws = self._records_draws, False
+            self.skip(mark.batches, mark.digest, read)
+            self._records_draws = recording
+
+    def skip(self, batches: int, digest: int | None, read: Callable[[], Any]) -> None:
+        """Pass over batches that were delivered, or whose errors were, with `read` for `next`."""
+        for _ in range(batches):
+            restore_globals(self._draws.get(self.batches, {}))
+            try:
+                ended = read() is None
+            except Exception:
+                continue
+            if ended:
+                raise Fatal(
+                    f"it ended before the {batches} batches that it gave before, so its place cannot be "
+                    "found; give it state_dict and load_state_dict"
+                )
+        if batches and digest not in (None, self.digest):
+            raise Fatal(f"{replay.OTHER_ROWS}; seed it, or give it state_dict and load_state_dict")

@@ -6,18 +6,25 @@ import copy
 import hashlib
 import json
 from collections.abc import Mapping
+from logging import WARNING
 from typing import Any
 
-from torch.utils.data import IterableDataset
+from torch.utils.data import IterableDataset, dataloader
 
-from mdpipe.torch._epochs import Progress
+from mdpipe._runtime.log import log
+from mdpipe.torch._counts import Auto
+from mdpipe.torch._epochs import Start, batch_size_of
 from mdpipe.torch._generators import Generators
-from mdpipe.torch._pools import Auto
-from mdpipe.torch._positions import length_of, stateful_sampler
-from mdpipe.torch._reading import has_state
+from mdpipe.torch._positions import Snapshot, length_of, stateful_sampler, unpickled
+from mdpipe.torch._reading import Bookmark, has_state
 
-VERSION = 1
-_FIELDS = ("version", "loader", "seeds", "position", "generators", "sampler", "dataset")
+VERSION = 2
+_FIELDS_1 = ("version", "loader", "seeds", "position", "generators", "sampler", "dataset")
+_FIELDS = (*_FIELDS_1, "rank", "streams")
+
+
+def _rank() -> int:
+    return int(dataloader._get_distributed_settings()[1])  # type: ignore[no-untyped-call,unused-ignore]
 
 
 def _identity(loader: Any) -> dict[str, Any]:
@@ -25,7 +32,7 @@ def _identity(loader: Any) -> dict[str, Any]:
     return {
         "dataset kind": "iterable" if streams else "map-style",
         "dataset length": None if streams else length_of(loader.dataset),
-        "batch_size": loader.batch_size or getattr(loader.batch_sampler, "batch_size", None),
+        "batch_size": batch_size_of(loader),
         "number of replicas": getattr(loader.sampler, "num_replicas", None),
     }
 
@@ -33,30 +40,48 @@ def _identity(loader: Any) -> dict[str, Any]:
 def _checksum(state: Mapping[str, Any]) -> str:
     """It leaves out the states of the user's objects, which can be anything."""
     position: dict[str, Any] = dict(state["position"] or {}, sampler=None)
-    position["workers"] = [dict(mark, state=None) for mark in position.get("workers", ())]
+    position["workers"] = [
+        {name: None if name in ("state", "earlier") else value for name, value in mark.items()}
+        for mark in position.get("workers", ())
+    ]
     ours = [state["loader"], state["seeds"], state["generators"], position]
     return hashlib.sha256(json.dumps(ours, sort_keys=True).encode()).hexdigest()[:16]
 
 
-def write(loader: Any, progress: Progress | None) -> dict[str, Any]:
-    state: dict[str, Any] = dict.fromkeys(_FIELDS) | {"version": VERSION, "loader": _identity(loader)}
-    if progress is not None and not progress.position.finished:
-        state["position"] = progress.position.save()
+def _own(state: Any) -> Any:
+    if isinstance(state, Exception):  # what `state_dict` raised, when it was called during the epoch
+        raise state
+    return state
+
+
+def write(loader: Any, at: Snapshot | None) -> dict[str, Any]:
+    """It reads the loader's objects only where `next` does not change them."""
+    state: dict[str, Any] = dict.fromkeys(_FIELDS)
+    state |= {"version": VERSION, "loader": _identity(loader), "rank": _rank()}
+    streams = isinstance(loader.dataset, IterableDataset)
+    marks = [unpickled(mark) for mark in at.position.get("workers", ())] if at else []
+    if at is not None and not at.finished:
+        workers = [mark._replace(state=_own(mark.state), draws=list(mark.draws))._asdict() for mark in marks]
+        state["position"] = at.position | ({"workers": workers} if streams else {})
     elif (sampler := stateful_sampler(loader._index_sampler)) is not None:
-        state["sampler"] = copy.deepcopy(sampler.state_dict())
-    if progress is not None and (state["position"] or loader.persistent_workers):
-        state["seeds"] = {name: getattr(progress, name) for name in ("base_seed", "shared_seed", "passes")}
-    if state["position"] is None or isinstance(loader.dataset, IterableDataset):
+        state["sampler"] = sampler.state_dict()
+    elif loader.persistent_workers and any(mark.state or mark.earlier for mark in marks):
+        state["streams"] = [mark.state or mark.earlier for mark in marks]
+    elif marks and loader._replica is not None and (own := loader._replica.state()):
+        state["streams"] = [own]
+    if at is not None and (state["position"] or loader.persistent_workers):
+        state["seeds"] = at.seeds
+    if state["position"] is None or streams:
         state["generators"] = Generators(loader).own_states()
-    if has_state(loader.dataset) and not isinstance(loader.dataset, IterableDataset):
-        state["dataset"] = copy.deepcopy(loader.dataset.state_dict())
-    return state | {"checksum": _checksum(state)}
+    if has_state(loader.dataset) and not streams:
+        state["dataset"] = _own(at.dataset[0]) if at and at.dataset else loader.dataset.state_dict()
+    return copy.deepcopy(state) | {"checksum": _checksum(state)}
 
 
 def streams(state: Mapping[str, Any] | None) -> int | None:
     """How many copies of an iterable dataset a state is about."""
-    position = state and state["position"]
-    return len(position["workers"]) if position and "workers" in position else None
+    copies = state and (state.get("streams") or (state["position"] or {}).get("workers"))
+    return len(copies) if copies else None
 
 
 def is_spent(loader: Any, state: Mapping[str, Any] | None) -> bool:
@@ -73,37 +98,65 @@ def check(loader: Any, state: Any) -> dict[str, Any] | None:
         return None
     if "version" not in state or "loader" not in state:
         raise ValueError("the state is not from the state_dict() of an mdpipe DataLoader, or is damaged")
-    if state["version"] != VERSION:
-        raise ValueError(f"the state's version is {state['version']!r:.40}, and this mdpipe reads {VERSION}")
+    if state["version"] not in (1, VERSION):
+        version = f"{state['version']!r:.40}"
+        raise ValueError(f"the state's version is {version}, and this mdpipe reads up to {VERSION}")
     try:
-        own = {name: copy.deepcopy(state[name]) for name in (*_FIELDS, "checksum")}
+        fields = _FIELDS_1 if state["version"] == 1 else _FIELDS
+        own = {name: copy.deepcopy(state[name]) for name in (*fields, "checksum")}
         whole = own["checksum"] == _checksum(own)
-    except (TypeError, ValueError, KeyError):
+    except (TypeError, ValueError, KeyError, AttributeError):
         whole = False
     if not whole:
         raise ValueError("the state is damaged: it does not match its checksum")
+    copies = streams(own)
+    fits = not copies or isinstance(loader.num_workers, Auto) or copies == max(loader.num_workers, 1)
+    misfit = f"the state is from an iterable dataset shared among {copies} workers"
     if own["position"] is None:
-        return own
+        if not fits:
+            log(WARNING, f"With num_workers={loader.num_workers}, the dataset's own state is lost: {misfit}")
+        return own if fits else own | {"streams": None}
     for name, value in _identity(loader).items():
         if own["loader"][name] != value:
             raise ValueError(
                 f"the state is from within an epoch whose {name} was {own['loader'][name]}, not {value}"
             )
-    copies = streams(own)
-    if copies and not isinstance(loader.num_workers, Auto) and copies != max(loader.num_workers, 1):
-        raise ValueError(
-            f"the state is from an iterable dataset shared among {copies} workers, and cannot go on "
-            f"with num_workers={loader.num_workers}"
-        )
+    if not fits:
+        raise ValueError(f"{misfit}, and cannot go on with num_workers={loader.num_workers}")
     return own
 
 
-def restore(loader: Any, state: dict[str, Any]) -> dict[str, Any] | None:
-    """Set what lives outside an epoch, and return what the iterator needs, if it needs anything."""
-    Generators(loader).restore(state["generators"] or {})
+def _upgraded(state: dict[str, Any]) -> dict[str, Any]:
+    """Version 1 has no digests, no epochs of samplers, and nothing of a stream between epochs."""
+    state = {"rank": _rank(), "streams": None} | copy.deepcopy(state)
+    if (position := state["position"]) is not None and "workers" in position:
+        position["workers"] = [Bookmark(**mark)._asdict() for mark in position["workers"]]
+    elif position is not None:
+        position.setdefault("digest", None)
+    return state
+
+
+def _for_another_rank(state: dict[str, Any]) -> None:
+    """Lightning saves the first rank's state, and loads it on all. The count of batches holds for each."""
+    places = state["position"].get("workers", [state["position"]])
+    for place in places:
+        place["digest"] = None
+    if any(place.get("state") for place in places):
+        log(
+            WARNING,
+            f"The dataset is given the state that it had on rank {state['rank']}. Unless that holds for "
+            "every rank, save and load each rank's own",
+        )
+
+
+def restore(loader: Any, state: dict[str, Any]) -> Start:
+    """Set what lives outside an epoch, and return what the iterator needs."""
+    state = _upgraded(state)
+    if state["position"] is not None and state["rank"] != _rank():
+        _for_another_rank(state)
+    Generators(loader).restore(state["generators"] or {}, between_epochs=True)
     for name, holder in (("sampler", stateful_sampler(loader._index_sampler)), ("dataset", loader.dataset)):
         if state[name] is not None and has_state(holder):
-            holder.load_state_dict(copy.deepcopy(state[name]))
-    if state["position"] is None and not (state["seeds"] and loader.persistent_workers):
-        return None
-    return {**state["seeds"], "position": copy.deepcopy(state["position"])}
+            holder.load_state_dict(state[name])
+    seeds = state["seeds"] if state["position"] or loader.persistent_workers else None
+    return Start(seeds, state["position"], state["streams"])

@@ -3,17 +3,13 @@
 from __future__ import annotations
 
 import os
-import pickle
 import random
-import zlib
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from itertools import islice
 from typing import Any
 
 import numpy as np
 import torch
-from torch.utils import _pytree
 from torch.utils.data import IterDataPipe, TensorDataset, graph_settings
 from torch.utils.data._utils import collate
 from torch.utils.data._utils import worker as torch_worker
@@ -24,8 +20,8 @@ from mdpipe._ops.op import Op
 from mdpipe._ops.seeding import Seeder, reachable
 from mdpipe._plan.work import MORE
 from mdpipe._transport import objects
-from mdpipe.torch._parcels import Outbox, Parcel
-from mdpipe.torch._reading import Bookmark, Recipe, Stream
+from mdpipe.torch._parcels import LOST_STATE, PASSES_TURN, Outbox, Parcel
+from mdpipe.torch._reading import Bookmark, Recipe, Replica, Stream, has_state
 from mdpipe.torch._stacking import Stacker, stack_privately
 
 _STEP, _MASK = 0x9E3779B97F4A7C15, 2**64 - 1
@@ -123,18 +119,6 @@ class FetchOp(_LoaderOp):
             outbox.add(key, Parcel(number, failure=failure), stacker)
 
 
-def _digest(samples: list[Any]) -> int:
-    """Enough of a batch's last sample to notice a dataset that does not repeat itself."""
-    digest = 0
-    for leaf in islice(_pytree.tree_iter(samples[-1]), 8):
-        array = leaf if type(leaf) is np.ndarray else objects.numpy_of(leaf)
-        if isinstance(leaf, str | bytes | int | float):
-            digest = zlib.crc32(pickle.dumps(leaf)[:4096], digest)
-        elif array is not None and array.dtype.kind in "biufc":
-            digest = zlib.crc32(array.flat[:1024].tobytes(), digest)
-    return digest
-
-
 @dataclass(eq=False)
 class StreamOp(_LoaderOp):
     """One worker's copy of an iterable dataset, which has a pool of one to itself.
@@ -149,8 +133,9 @@ class StreamOp(_LoaderOp):
     bookmark: Bookmark
     waits: bool  # in that pass, it has had its turn in the round
     shared_seed: int | None
+    persistent: bool
     _open: tuple[Any, Stream] | None = field(default=None, init=False)
-    _last: int | None = field(default=None, init=False)  # the digest of the last batch
+    _replica: Replica | None = field(default=None, init=False)  # None until this worker's first pass
 
     def start(self, worker: int, pool_size: int) -> None:
         if isinstance(self.recipe.dataset, IterDataPipe) and self.shared_seed is not None:
@@ -159,26 +144,25 @@ class StreamOp(_LoaderOp):
             )
         super().start(self.worker, self.workers)
 
-    def _begin(self, job: Job, skip: int, memo: Any) -> Stream:
+    def _begin(self, job: Job, skip: int, digest: int | None) -> Stream:
+        """Open the pass, and go to the bookmark and `skip` batches past it."""
         first = job.work.seed == self.first_seed
         if not (first and self.seeded):
             _seed_globals(job.work.seed >> 2, self.worker)
         # Albumentations holds generators of its own, which forked workers would share.
         held = [v for v in reachable(self.user_code()) if type(v).__module__.startswith("albumentations")]
         Seeder(held).seed_held(combine(job.work.seed, self.worker))
-        mark = self.bookmark if first else Bookmark()
-        stream = Stream(self.recipe, mark.state)
-        stream.ended = mark.ended
-        passed = 0 if mark.state or mark.ended else mark.batches
-        last = stream.skip(passed + skip, lambda sample: self._seen(job, stream, sample))
-        if (
-            last
-            and skip
-            and memo
-            and memo[0] == job.work.detail.skip
-            and memo[1] not in (None, _digest(last))
-        ):
-            raise Fatal("it gave other rows when it was run again, so its place cannot be found")
+        self._replica = self._replica or Replica(self.recipe.dataset)
+        stream = Stream(self.recipe, self._replica, self.bookmark if first else Bookmark())
+
+        def read() -> Any:
+            samples = stream.next(lambda sample: self._seen(job, stream, sample))
+            if samples is not None and not self.recipe.stacks:  # it may draw, and so change later samples
+                self.recipe.collate_fn(samples if self.recipe.batched else samples[0])
+            return samples
+
+        stream.replay(read)
+        stream.skip(skip, digest, read)
         return stream
 
     def _seen(self, job: Job, stream: Stream, sample: Any) -> Any:
@@ -189,43 +173,47 @@ class StreamOp(_LoaderOp):
 
     def run(self, job: Job) -> None:
         at, _, memo = job.work.detail
-        outbox, stage = Outbox(job), job.node.stage
-        blanks = self.waits and job.work.seed == self.first_seed
+        outbox, first = Outbox(job), job.work.seed == self.first_seed
+        blanks = self.waits and first
         opened, self._open = self._open, None
-        going_on = opened is not None and opened[0] == (job.work.seed, at)
-        stream = opened[1] if opened and going_on else self._begin(job, max(at - blanks, 0), memo)
         try:
+            if not first and self._replica is None and has_state(self.recipe.dataset):
+                self._send(job, outbox, Parcel(LOST_STATE))
+                return
+            if opened is not None and opened[0] == (job.work.seed, at):
+                stream = opened[1]
+            else:
+                stream = self._begin(job, max(at - blanks, 0), memo[1] if memo and memo[0] == at else None)
             if blanks and not at:
-                outbox.add((0, stage, 0, 0), Parcel(-1), Stacker(job.allocate, 1, False))
+                self._send(job, outbox, Parcel(PASSES_TURN))
             while self._next(job, outbox, stream):
                 if job.units >= job.work.max_rows or job.is_full():
                     at += job.units
-                    job.needs, job.note = MORE, [at, self._last]
+                    job.needs, job.note = MORE, [at, stream.digest]
                     self._open = (job.work.seed, at), stream
-                    break
+                    return
+            if self.persistent and (state := stream.state()):  # its next epoch goes on from there
+                self._send(job, outbox, Parcel(self.worker, state=objects.dump(state), last=True, empty=True))
         finally:
             outbox.flush()
 
+    def _send(self, job: Job, outbox: Outbox, parcel: Parcel) -> None:
+        outbox.add((0, job.node.stage, 0, 0), parcel, Stacker(job.allocate, 1, False))
+
     def _next(self, job: Job, outbox: Outbox, stream: Stream) -> bool:
         """Send a batch or its error. False at the end."""
-        self._last = None
         stacker = Stacker(job.allocate, self.recipe.batch_size, self.recipe.stacks)
         key = (0, job.node.stage, stream.samples, stream.samples)
         try:
             samples = stream.next(lambda sample: self._seen(job, stream, stacker.keep(sample)))
             if samples is None:
                 return False
-            self._last = _digest(samples)  # now, since a collate_fn may change them
             batch = self._collate(samples if self.recipe.batched else samples[0], stacker)
-            state = stream.state()
-            outbox.add(
-                key,
-                Parcel(self.worker, batch, None, objects.dump(state) if state else None, stream.ended),
-                stacker,
-            )
+            state = objects.dump(own) if (own := stream.state()) else None
+            outbox.add(key, Parcel(self.worker, batch, None, state, stream.ended, stream.check()), stacker)
         except (Fatal, Poisoned):
             raise
         except Exception as error:
             failure = job.describe(error, (*key[:3], stream.samples))
-            outbox.add(key, Parcel(self.worker, failure=failure), stacker)
+            outbox.add(key, Parcel(self.worker, failure=failure, digest=stream.check()), stacker)
         return True

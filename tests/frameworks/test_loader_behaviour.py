@@ -230,15 +230,97 @@ def test_auto_grows_the_pool_of_a_dataset_that_waits_and_a_number_stays():
     assert "DataLoaderOp" in tuned.explain()
 
 
-def test_auto_keeps_a_stream_whole_and_says_why(caplog):
+class Declared(Shares):
+    shards_by_worker = True
+
+
+class SeedsByWorker(Whole):
+    def __iter__(self):
+        info = data.get_worker_info()
+        np.random.seed(info.num_workers + info.id)
+        return super().__iter__()
+
+
+def auto_pool(dataset, **arguments):
+    """The rows, and the number of workers that gave them."""
     ds.config.set_cpu_budget(min(2, len(os.sched_getaffinity(0))))
+    loader = DataLoader(dataset, None, num_workers="auto", **arguments)
+    return list(loader), len(loader.stats().ops)
+
+
+def test_auto_keeps_a_stream_whole_and_says_why(caplog):
     caplog.set_level(logging.INFO, "mdpipe")
-    assert list(DataLoader(Whole(), None, num_workers="auto")) == list(range(10))
-    assert "Whole keeps a fixed pool of 1: no sign of sharding" in caplog.text
-    workers = int(ds.config.get_cpu_budget())
-    shared = list(DataLoader(Shares(), None, num_workers="auto"))
+    seeds = {"worker_init_fn": lambda worker: np.random.seed(data.get_worker_info().num_workers + worker)}
+    assert auto_pool(Whole(), **seeds) == auto_pool(SeedsByWorker()) == (list(range(10)), 1)
+    assert "Whole keeps a fixed pool of 1" in caplog.text and "shards_by_worker" in caplog.text
+    shared, workers = auto_pool(Declared())
+    assert workers == ds.config.get_cpu_budget()
     assert shared == list(data.DataLoader(Shares(), None, num_workers=workers))
-    assert f"Shares keeps a fixed pool of {workers}" in caplog.text
+    assert f"Declared keeps a fixed pool of {workers}" in caplog.text
+
+
+def test_auto_knows_when_a_webdataset_shares_out_its_shards(tmp_path):
+    webdataset = pytest.importorskip("webdataset")
+    with webdataset.ShardWriter(str(tmp_path / "%d.tar"), maxcount=3, verbose=0) as writer:
+        for row in range(9):
+            writer.write({"__key__": str(row), "cls": row})
+
+    def read(shards=3, change=lambda dataset: dataset, **options):
+        urls = [str(tmp_path / f"{shard}.tar") for shard in range(shards)]
+        rows, workers = auto_pool(change(webdataset.WebDataset(urls, shardshuffle=3, **options)))
+        return sorted(int(row["cls"]) for row in rows), workers
+
+    assert read() == (list(range(9)), ds.config.get_cpu_budget())
+    assert read(workersplitter=None) == (list(range(9)), 1)
+    assert read(shards=1) == ([0, 1, 2], 1)
+    assert read(change=lambda dataset: dataset.with_epoch(9)) == (list(range(9)), 1)
+
+
+def test_auto_knows_that_a_hugging_face_stream_shares_out_its_shards():
+    stream = pytest.importorskip("datasets").Dataset.from_dict({"x": range(12)}).to_iterable_dataset(3)
+    rows, workers = auto_pool(stream)
+    assert (sorted(row["x"] for row in rows), workers) == (list(range(12)), ds.config.get_cpu_budget())
+
+
+class Curriculum:
+    level = 0
+
+    def __iter__(self):
+        return (self.level for _ in range(400))
+
+
+def stale_batches(dataset, sampler):
+    batches = iter(DataLoader(dataset, 2, sampler=sampler, num_workers=2))
+    for _ in range(60):
+        next(batches)
+    sampler.level = 1
+    return sum(0 in batch for batch in batches)
+
+
+def test_a_sampler_that_changes_its_rule_is_read_about_as_far_ahead_as_in_torch():
+    assert stale_batches(Rows(), Curriculum()) <= 16
+
+
+def test_a_subclass_that_asks_for_an_iterator_gets_mdpipes():
+    class Restarts(DataLoader):
+        made = 0
+
+        def _get_iterator(self):
+            self.made += 1
+            return super()._get_iterator()
+
+    loader = Restarts(Rows(pid, 4), 4, num_workers=1)
+    for start in (loader._get_iterator, loader.__iter__):
+        batches = start()
+        assert next(batches)[0].item() in loader.stats().ops[0].pids
+    assert loader.made == 2
+    batches._shutdown_workers()
+    assert not leftovers()
+
+
+def test_the_seed_of_a_row_fits_a_tensor():
+    seeds = torch.cat(list(DataLoader(Rows(lambda _: torch.initial_seed(), 80), 2, num_workers=1)))
+    assert seeds.dtype == torch.int64 and len(seeds.unique()) == 40
 
 
 def test_a_dropped_loader_leaves_nothing_without_a_collection():
@@ -266,7 +348,7 @@ class Pinnable:
         self.samples, self.thread = samples, None
 
     def pin_memory(self):
-        self.thread = threading.current_thread().name
+        self.thread, self.threads = threading.current_thread().name, torch.get_num_threads()
         return self
 
 
@@ -279,12 +361,12 @@ def test_pinning_runs_on_a_thread_and_leaves_the_position_alone():
         else debug_mode(False)
     ):
         batches = iter(loader)
-    batches._pin_memory = True
+    batches._pin_memory, threads = True, torch.get_num_threads()
     for step, batch in enumerate(batches):
         assert batch.samples == [2 * step, 2 * step + 1]
-        assert batch.thread.startswith("mdpipe-pin")
+        assert batch.thread.startswith("mdpipe-pin") and batch.threads == 1
         assert loader.state_dict()["position"]["batches"] == step + 1
-    assert step == 19
+    assert (step, torch.get_num_threads()) == (19, threads)
 
 
 def test_a_script_trains_with_one_import_changed(tmp_path):

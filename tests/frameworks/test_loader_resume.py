@@ -174,7 +174,7 @@ def test_a_state_that_does_not_fit_is_refused():
     for loader, bad, message in [
         (DataLoader(Rows(), 4), state, "batch_size was 3, not 4"),
         (DataLoader(Rows(size=5), 3), state, "length was 23, not 5"),
-        (DataLoader(Rows(), 3), state | {"version": 2}, "version is 2"),
+        (DataLoader(Rows(), 3), state | {"version": 3}, "version is 3"),
         (DataLoader(Rows(), 3), state | {"position": state["position"] | {"batches": 2}}, "damaged"),
         (DataLoader(Rows(), 3), {"_num_yielded": 1}, "not from"),
         (DataLoader(Shares(), num_workers=2), state_of(DataLoader(Shares())), "num_workers=2"),

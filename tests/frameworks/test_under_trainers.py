@@ -1,7 +1,12 @@
-"""Lightning and Accelerate, with only the loader changed. Run by scripts/check_frameworks.py."""
+"""Lightning, Accelerate and the Trainer of transformers, with only the loader changed."""
 
 import ctypes
+import importlib.util
 import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -12,11 +17,12 @@ pytest.importorskip("accelerate")
 import accelerate
 import lightning
 import torch
-from loader_cases import Rows
+from loader_cases import Rows, exact
 
 import mdpipe.torch
 from mdpipe.torch import DataLoader
 
+sys.path.append(str(Path(__file__).parents[2] / "scripts"))
 pytestmark = pytest.mark.slow
 
 
@@ -92,6 +98,67 @@ def test_lightning_rebuilds_it_with_a_distributed_sampler(tmp_path):
     assert isinstance(distributed.train_dataloader.sampler, torch.utils.data.DistributedSampler)
     assert distributed.train_dataloader.num_workers == "auto"
     assert model.rows[:256] != model.rows[256:512]
+
+
+def test_lightning_goes_on_after_the_last_batch_of_a_limited_epoch(tmp_path):
+    def fit(epochs, **options):
+        model = Classifier()
+        saver = lightning.pytorch.callbacks.ModelCheckpoint(tmp_path, "three", every_n_train_steps=3)
+        batches = DataLoader(Rows(sample, 256), 32, num_workers=1)
+        trainer(tmp_path, epochs, limit_train_batches=3, callbacks=[saver]).fit(model, batches, **options)
+        return model.rows
+
+    assert fit(1) == fit(2, ckpt_path=tmp_path / "three.ckpt") == list(range(96))
+
+
+@pytest.mark.parametrize("framework", ["lightning", "accelerate", "transformers"])
+def test_two_ranks_resume_inside_the_second_epoch(framework, tmp_path):
+    from benchmark.loopback import isolated
+
+    if importlib.util.find_spec(framework) is None:
+        pytest.skip(f"{framework} is not installed")
+    arguments = [str(Path(__file__).with_name("two_ranks.py")), framework, str(tmp_path)]
+    command = isolated(sys.executable, arguments) or [sys.executable, *arguments]
+    with subprocess.Popen(
+        command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, start_new_session=True
+    ) as job:
+        try:
+            output, _ = job.communicate(timeout=400)
+        except BaseException:
+            os.killpg(job.pid, signal.SIGKILL)
+            raise
+    assert job.returncode == 0, output
+    assert output.count("resumed exactly") >= 2, output
+
+
+class Numbers(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        return map(sample, range(12))
+
+
+@pytest.mark.parametrize("prepared", [False, True])
+@pytest.mark.parametrize("dataset", [Rows(sample, 12), Numbers()])
+def test_skipping_batches_stays_on_mdpipe_and_keeps_their_numbers(dataset, prepared):
+    def make():
+        batches = DataLoader(dataset, 2, num_workers=1, generator=torch.Generator().manual_seed(0))
+        config = accelerate.DataLoaderConfiguration(dispatch_batches=False)
+        accelerator = accelerate.Accelerator(cpu=True, dataloader_config=config)
+        return mdpipe.torch.prepare(accelerator, batches) if prepared else batches
+
+    whole, skipping = list(make()), accelerate.skip_first_batches(make(), 2)
+    rest = iter(skipping)
+    first = next(rest)
+    resumed = make()
+    resumed.load_state_dict(skipping.state_dict())
+    assert exact([first, *rest]) == exact(whole[2:])
+    assert exact(list(resumed)) == exact(whole[3:])
+    assert all(batch[2].all() for batch in whole)
+
+
+def test_skipping_leaves_torchs_loaders_alone():
+    assert loader().num_workers == "auto"
+    skipping = accelerate.skip_first_batches(torch.utils.data.DataLoader(range(4), num_workers=1), 2)
+    assert type(skipping) is torch.utils.data.DataLoader
 
 
 @pytest.mark.parametrize("ours", [True, False])
