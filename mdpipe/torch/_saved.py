@@ -141,11 +141,11 @@ def _for_another_rank(state: dict[str, Any]) -> None:
     places = state["position"].get("workers", [state["position"]])
     for place in places:
         place["digest"] = None
-    if any(place.get("state") for place in places):
+    if "workers" in state["position"]:
         log(
             WARNING,
-            f"The dataset is given the state that it had on rank {state['rank']}. Unless that holds for "
-            "every rank, save and load each rank's own",
+            f"The iterable dataset goes on from the position of rank {state['rank']}, which cannot be checked "
+            "here. If its own state or its random order differs by rank, save and load each rank's state",
         )
 
 

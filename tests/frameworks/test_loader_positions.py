@@ -206,6 +206,14 @@ def test_a_sampler_that_does_not_repeat_itself_is_named(caplog):
     assert "Shuffles gives another order" in caplog.text
 
 
+def test_a_stream_that_is_given_another_ranks_position_says_so(caplog):
+    def make():
+        return DataLoader(Rewinds(), 2)
+
+    assert values(resumed(make, stopped(make(), 1)[1] | {"rank": 3})) == [[3, 4], [5, 6]]
+    assert "position of rank 3" in caplog.text
+
+
 class CountsReads(Rows):
     reads = 0
 

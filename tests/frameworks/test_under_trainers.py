@@ -1,7 +1,6 @@
 """Lightning, Accelerate and the Trainer of transformers, with only the loader changed."""
 
 import ctypes
-import importlib.util
 import os
 import signal
 import subprocess
@@ -115,8 +114,7 @@ def test_lightning_goes_on_after_the_last_batch_of_a_limited_epoch(tmp_path):
 def test_two_ranks_resume_inside_the_second_epoch(framework, tmp_path):
     from benchmark.loopback import isolated
 
-    if importlib.util.find_spec(framework) is None:
-        pytest.skip(f"{framework} is not installed")
+    pytest.importorskip(framework)
     arguments = [str(Path(__file__).with_name("two_ranks.py")), framework, str(tmp_path)]
     command = isolated(sys.executable, arguments) or [sys.executable, *arguments]
     with subprocess.Popen(
