@@ -53,7 +53,8 @@ class LocalBackend(Backend):
         self._said: set[str] = set()
         self._stats = Stats(tuple(OpStats(name, *size) for name, size in self._sizes.items()))
         self._explanation = "The pipeline has not run."
-        self.reship(ops)
+        self._ops = list(ops)
+        self._pack()
         self._connect()  # workers start now, and read nothing until `start`
 
     def refresh(self) -> bool:
@@ -83,18 +84,24 @@ class LocalBackend(Backend):
         if self._snapshot and state and not snapshot.same_code(self._snapshot, state):
             self.interrupt()  # the template has the old module
         self._snapshot, self._has_run = state, False
-        if self._forks:
-            self._refuse_connections()
-        else:
-            try:
-                with _limits_named():
-                    self._packed = shipping.pack(self._plan, self._ops, state)
-            except shipping.CannotShip as error:
-                self._fall_back(f"it cannot be pickled ({error})")
+        self._pack()
+        if self._packed is not None:
+            with _limits_named():
+                self._packed.add_snapshot(state)
         if self._connection is not None and self._packed is not None:
             self._connection.ship(self._packed)
         elif self._connection is not None:
             self._connection.fork_again(self._ops)
+
+    def _pack(self) -> None:
+        if self._forks:
+            self._refuse_connections()
+            return
+        try:
+            with _limits_named():
+                self._packed = shipping.pack(self._plan, self._ops)
+        except shipping.CannotShip as error:
+            self._fall_back(f"it cannot be pickled ({error})")
 
     def _refuse_connections(self) -> None:
         for node, op in zip(self._plan.stages, self._ops):
@@ -125,7 +132,19 @@ class LocalBackend(Backend):
                 self._connection = Connection(
                     self._plan, self._packed or self._ops, self._sizes, environment, self._said
                 )
+                try:
+                    self._ship_first(self._connection)
+                except BaseException:
+                    self.interrupt()
+                    raise
         return self._connection
+
+    def _ship_first(self, connection: Connection) -> None:
+        if self._packed is not None:
+            if self._snapshot is None:  # only now, so that the template starts meanwhile
+                self._snapshot = snapshot.take()
+                self._packed.add_snapshot(self._snapshot)
+            connection.ship(self._packed)
 
     def start(self, cursor: Cursor, stop_epoch: int | None) -> None:
         self._connect().start(cursor, stop_epoch)

@@ -81,7 +81,8 @@ class Connection:
         self._channel = Channel(ours, messages.ALL)
         opened = messages.Open(plan, self.template.pid, sizes)
         link.open(opened, [theirs.fileno(), to_template.fileno(), *self._files])
-        self._channel.send(messages.Ship(), [ops.fd if isinstance(ops, shipping.Packed) else stacks.fd])
+        if not isinstance(ops, shipping.Packed):  # those wait for `ship`
+            self._channel.send(messages.Ship(), [stacks.fd])
         self._mappings = Mappings(rings.fd)
         self._seat = segment.open_seat(rings.fd, segment.TRAINER_SEAT)
 

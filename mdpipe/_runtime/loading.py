@@ -20,6 +20,8 @@ class Package:
 
     def __init__(self, view: memoryview) -> None:
         (count,) = struct.unpack_from("<Q", view)
+        (size,) = struct.unpack("<Q", view[-8:])
+        self._snapshot = view[-8 - size : -8]
         self._parts, at = [], 8 + 8 * count
         for size in struct.unpack_from(f"<{count}Q", view, 8):
             self._parts.append(view[page_up(at) : page_up(at) + size])
@@ -31,11 +33,11 @@ class Package:
         return cls(memoryview(mmap.mmap(fd, 0, flags=mmap.MAP_PRIVATE)))
 
     def snapshot(self) -> Snapshot | None:
-        snapshot: Snapshot | None = pickle.loads(self._parts[0])
+        snapshot: Snapshot | None = pickle.loads(self._snapshot)
         return snapshot
 
     def ops(self) -> tuple[Plan, list[Any]]:
-        unpickler = pickle.Unpickler(io.BytesIO(self._parts[1]), buffers=self._parts[2:])
+        unpickler = pickle.Unpickler(io.BytesIO(self._parts[0]), buffers=self._parts[1:])
         plan, ops = unpickler.load()
         classes, cells = unpickler.load()
         for token, cls in classes.items():

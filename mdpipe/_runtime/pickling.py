@@ -33,25 +33,18 @@ def _whole_memmap(array: Any) -> Any:
     return array if isinstance(array, np.memmap) and array.filename else None
 
 
-def _equals_its_file(whole: Any) -> bool:
-    """False once the file is deleted or replaced, or a copy-on-write map has been written to."""
-    private = whole.mode == "c"
-    if not os.path.isfile(whole.filename):
-        return False
-    if sys.platform != "linux":
-        return not private
-    start, inside = _address(whole), False
-    with open("/proc/self/smaps" if private else "/proc/self/maps", "rb") as lines:
+def _stale_ranges(written: bool) -> list[tuple[int, int]]:
+    """Addresses mapped from a deleted file; with `written`, also private maps that have been written to."""
+    found, span = [], (0, 0)
+    with open("/proc/self/smaps" if written else "/proc/self/maps", "rb") as lines:
         for line in lines:
-            first, second = line.split(None, 2)[:2] if b" " in line.strip() else (b":", b"")
+            first, *rest = line.split(None, 2)
             if not first.endswith(b":"):
-                low, high = (int(each, 16) for each in first.split(b"-"))
-                inside = low < start + whole.nbytes and start < high
-                if inside and line.endswith(b" (deleted)\n"):
-                    return False
-            elif inside and first in (b"Anonymous:", b"Swap:") and int(second):
-                return False
-    return True
+                low, high = first.split(b"-")
+                span = int(low, 16), int(high, 16)
+            if line.endswith(b" (deleted)\n") or (first in (b"Anonymous:", b"Swap:") and int(rest[0])):
+                found.append(span)
+    return found
 
 
 def _open_memmap(path: str, inode: int, mode: Any, offset: int, size: int) -> Any:
@@ -112,13 +105,24 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self.source_files: set[str] = set()  # of the code that went by value
         self._remote = remote
         self._mapped: dict[int, tuple[Any, _MappedFile | None]] = {}
+        self._stale: dict[bool, list[tuple[int, int]]] = {}
         super().__init__(file, protocol=5, buffer_callback=buffer_callback)
+
+    def _equals_its_file(self, whole: Any) -> bool:
+        """False once the file is deleted or replaced, or a copy-on-write map has been written to."""
+        private, start = whole.mode == "c", _address(whole)
+        if sys.platform != "linux":
+            return os.path.isfile(whole.filename) and not private
+        if private not in self._stale:
+            self._stale[private] = _stale_ranges(written=private)
+        stale = any(low < start + whole.nbytes and start < high for low, high in self._stale[private])
+        return os.path.isfile(whole.filename) and not stale
 
     def _reduce_mapped(self, array: NDArray[Any]) -> Any:
         if self._remote or not array.size or (whole := _whole_memmap(array)) is None:
             return NotImplemented
         if id(whole) not in self._mapped:
-            self._mapped[id(whole)] = whole, _MappedFile(whole) if _equals_its_file(whole) else None
+            self._mapped[id(whole)] = whole, _MappedFile(whole) if self._equals_its_file(whole) else None
         if (file := self._mapped[id(whole)][1]) is None:
             return NotImplemented
         offset = _address(array) - _address(whole)

@@ -101,6 +101,27 @@ def _refill(ours: Any, theirs: Any) -> bool:
     return True
 
 
+def _has_other_functions(ours: dict[Any, Any], theirs: dict[Any, Any]) -> bool:
+    """An edit may leave all the loaded code in the file, and add some that takes its place."""
+    for name, fresh in ours.items():
+        value = theirs.get(name, _ABSENT)
+        if type(value) is Named and value.line and (type(fresh) is not Named or fresh.line != value.line):
+            return True
+        if type(fresh) is Named and fresh.line and value is _ABSENT:
+            return True
+        if (
+            type(fresh) is Named
+            and _same(fresh, value)
+            and _has_other_functions(fresh.members or {}, value.members or {})
+        ):
+            return True
+    return False
+
+
+def _changed(source: Source) -> Fatal:
+    return Fatal(f"{source.path} was changed or deleted after the trainer imported it")
+
+
 class _Finder:
     """First on `sys.meta_path`. It lets a module load only from the file that the trainer loaded it from."""
 
@@ -112,7 +133,7 @@ class _Finder:
         if (source := self.sources.get(name)) is None:
             return None
         if source.stamp is None or stamp_of(source.path) != source.stamp:
-            raise Fatal(f"{source.path} was changed or deleted after the trainer imported it")
+            raise _changed(source)
         others = (each.find_spec for each in sys.meta_path if each is not self and hasattr(each, "find_spec"))
         spec = next(filter(None, (find_spec(name, path, target) for find_spec in others)), None)
         # The trainer's path may have changed since its import. A change made here is meant: OpenCV puts its
@@ -144,7 +165,7 @@ class Restorer:
             _set(*self._undo.pop())
         if not self._remote:
             self._restore_process()
-            self._finder.sources, self._finder.paths = snapshot.sources, snapshot.paths
+            self._finder.sources, self._finder.paths = dict(snapshot.sources), snapshot.paths
         if not self._hooked:
             self._hooked = True
             sys.meta_path.insert(0, self._finder)
@@ -229,8 +250,13 @@ class Restorer:
         theirs = pickle.loads(self._snapshot.modules[name])
         if not theirs:
             return
+        ours, source = self._describer.module(name, module), self._finder.sources.get(name)
+        if source and source.recent and _has_other_functions(ours, theirs):
+            self._finder.sources[name] = source._replace(stamp=None)
+            del sys.modules[name]  # in case the error is caught
+            raise _changed(source)
         changes: list[_Change] = []
-        self._compare(module, self._describer.module(name, module), theirs, name + ".", changes)
+        self._compare(module, ours, theirs, name + ".", changes)
         missing = [
             f"{label} ({value.reason})" for _, _, value, label in changes if type(value) is Unpicklable
         ]

@@ -74,10 +74,16 @@ def _unfinished_modules_by_value() -> Iterator[None]:
 
 
 class Packed(segment.File):
-    """The sizes of its parts; then, each at a page's start, the snapshot, the ops' pickle and its buffers."""
+    """The sizes of its parts; at a page's start, the pickle and each buffer; the snapshot and its size."""
+
+    def add_snapshot(self, snapshot: Snapshot | None) -> None:
+        """Once, before the file is loaded."""
+        data = pickle.dumps(snapshot)
+        with open(self.fd, "ab", closefd=False) as target:
+            target.writelines([data, struct.pack("<Q", len(data))])
 
 
-def pack(plan: Plan, ops: list[Any], snapshot: Snapshot | None, remote: bool = False) -> Packed:
+def pack(plan: Plan, ops: list[Any], remote: bool = False) -> Packed:
     file = io.BytesIO()
     pickler = _Pickler(file, remote)
     with _unfinished_modules_by_value():
@@ -91,7 +97,7 @@ def pack(plan: Plan, ops: list[Any], snapshot: Snapshot | None, remote: bool = F
             raise CannotShip(
                 f"{type(pickler.last).__qualname__} object {pickler.last!r:.100}: {error}"
             ) from error
-    parts = [memoryview(pickle.dumps(snapshot)), file.getbuffer(), *pickler.buffers]
+    parts = [file.getbuffer(), *pickler.buffers]
     with standard_streams_taken():
         packed = Packed("mdpipe-ops", plan.settings.portable)
     with open(packed.fd, "wb", closefd=False) as target:

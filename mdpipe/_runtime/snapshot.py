@@ -20,7 +20,7 @@ from mdpipe._runtime.children import import_paths
 from mdpipe._runtime.state import Snapshot, Source, stamp_of
 
 _CLOCK_SLACK_S = 2.0  # a process's start is known only to the second
-_first_seen: dict[str, tuple[Any, tuple[int, int] | None]] = {}  # by module: its spec, and its file's stamp
+_first_seen: dict[str, tuple[Any, Source]] = {}  # by module, with its spec
 
 
 def _nested(code: types.CodeType) -> Iterator[types.CodeType]:
@@ -71,10 +71,11 @@ def _source(name: str, module: Any, started_s: float) -> Source | None:
         stamp, plain = stamp_of(path), type(spec.loader) is importlib.machinery.SourceFileLoader
         if stamp is None and not plain:
             return None  # in an archive
-        if stamp and plain and os.stat(path).st_ctime > started_s and not _holds_loaded_code(module, path):
+        recent = stamp is not None and os.stat(path).st_ctime > started_s
+        if recent and plain and not _holds_loaded_code(module, path):
             stamp = None
-        _first_seen[name] = spec, stamp
-    return Source(path, _first_seen[name][1])
+        _first_seen[name] = spec, Source(path, stamp, recent)
+    return _first_seen[name][1]
 
 
 def _descriptors() -> dict[int, tuple[int, int]]:

@@ -11,6 +11,7 @@ class Source(NamedTuple):
 
     path: str
     stamp: tuple[int, int] | None  # None: it no longer holds the code that was loaded
+    recent: bool  # it was written after the trainer started, so perhaps after the import
 
 
 def stamp_of(path: str) -> tuple[int, int] | None:

@@ -71,6 +71,7 @@ class Named(NamedTuple):
     module: str
     path: str
     members: dict[Any, Any] | None = None
+    line: int = 0  # of a function that is defined here
 
 
 class Pickled(NamedTuple):
@@ -327,7 +328,8 @@ class Describer:
         if not issubclass(type(value), type | types.FunctionType) or issubclass(type(value), enum.EnumMeta):
             return named
         members = self._members(members_of(value).items(), named.module, named.path + ".", depth)
-        return named._replace(members=members) if members else named
+        line = value.__code__.co_firstlineno if type(value) is types.FunctionType else 0
+        return Named(named.module, named.path, members or None, line)
 
     def value(self, value: Any, depth: int = 0) -> Any:
         kind = type(value)

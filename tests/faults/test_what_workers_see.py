@@ -210,13 +210,14 @@ def test_library_switches_and_the_process_settings_are_those_of_when_the_iterato
 
 EDITS = {
     "edited": lambda path: path.write_text("def scale(x):\n    return x * 100\n"),
+    "appended": lambda path: path.write_text(path.read_text() + "def scale(x):\n    return 0\n"),
     "broken": lambda path: path.write_text("def scale(:"),
     "deleted": lambda path: path.unlink(),
 }
 
 
 @pytest.mark.parametrize(
-    "edit", ["edited", *(pytest.param(each, marks=slow) for each in ("broken", "deleted"))]
+    "edit", ["edited", *(pytest.param(each, marks=slow) for each in ("appended", "broken", "deleted"))]
 )
 def test_a_file_edited_after_its_import_does_not_run(module, tmp_path, caplog, edit):
     aug = module("aug", "def scale(x):\n    return x * 2\n")

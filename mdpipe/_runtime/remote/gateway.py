@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import os
 import socket
 import sys
@@ -13,6 +14,13 @@ from mdpipe._runtime import messages
 from mdpipe._runtime.remote.cluster import Cluster, Shipment
 from mdpipe._runtime.remote.proxy import Proxy
 from mdpipe._transport.channel import Channel, Closed
+
+
+def _with_hash_seed(runtime_env: str) -> str:
+    """Actors hash strings as local workers do."""
+    fields = json.loads(runtime_env)
+    fields["env_vars"] = {"PYTHONHASHSEED": os.environ["PYTHONHASHSEED"], **fields.get("env_vars", {})}
+    return json.dumps(fields)
 
 
 def _serve(channel: Channel, segment_fd: int) -> None:
@@ -32,7 +40,8 @@ def _serve(channel: Channel, segment_fd: int) -> None:
             for fd in fds:
                 os.close(fd)
             assert message.plan.settings.cluster is not None
-            cluster = cluster or Cluster(*message.plan.settings.cluster, tell)
+            address, runtime_env = message.plan.settings.cluster
+            cluster = cluster or Cluster(address, _with_hash_seed(runtime_env), tell)
             continue
         assert cluster is not None and shipment is not None
         if type(message) is Held:

@@ -55,9 +55,10 @@ class GatewayLink:
 
     def _pack(self, plan: Plan, ops: Sequence[Op], users: bool, snapshot: Snapshot | None) -> shipping.Packed:
         chosen = {stage for stage in self._remote if bool(ops[stage].user_code()) == users}
-        return shipping.pack(
-            plan, [op if stage in chosen else None for stage, op in enumerate(ops)], snapshot, remote=True
-        )
+        ours = [op if stage in chosen else None for stage, op in enumerate(ops)]
+        packed = shipping.pack(plan, ours, remote=True)
+        packed.add_snapshot(snapshot)
+        return packed
 
     def take(self, message: Any, fds: deque[int]) -> bool:
         """Pass on one of the supervisor's messages, if it is the gateway's."""
