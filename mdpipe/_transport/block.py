@@ -29,10 +29,12 @@ KEY = "mdpipe.key"
 
 
 class Stored(NamedTuple):
+    """Where a record batch lies in shared memory."""
+
     extent: Extent
-    body: int
+    body: int  # the offset of its data in the slot
     schema: bytes
-    start: int
+    start: int  # the first of its rows that the block uses
     fold: tuple[int, ...]  # the sizes of the batches that its rows are grouped into, outermost first
     row_bytes: int
 
@@ -114,7 +116,7 @@ def _fresh(names: tuple[str, ...]) -> Layout:
 
 @functools.lru_cache(maxsize=1024)
 def _all_dense(layout: Layout, parts: tuple[bytes | bool, ...]) -> bool:
-    """By the fields in use: a record batch may also hold a ragged column that an op has replaced."""
+    """Only the fields in use count: a record batch may still hold a ragged column that an op replaced."""
     return all(
         part if isinstance(part, bool) else schema_from_wire(part).fields[field].form == "dense"
         for part, field in ((parts[number], field) for _, number, field in layout.entries)
@@ -122,7 +124,7 @@ def _all_dense(layout: Layout, parts: tuple[bytes | bool, ...]) -> bool:
 
 
 class Block:
-    """A block with no names is a run of holes: bad rows that a later op will replace."""
+    """A block with keys and no other column stands for bad rows, which a later op will replace."""
 
     __slots__ = ("layout", "parts", "rows", "viewer")
 
@@ -172,9 +174,9 @@ class Block:
         return [self.column(name) for name in self.layout.names]
 
     def dense_copies(self) -> list[NDArray[Any]]:
-        """Every column of a dense block that lies in slots; if it has one row, without that axis.
+        """Copy every column of a dense block out of shared memory. A single row loses its first axis.
 
-        With many columns it is far the fastest way.
+        It opens each part once, so with many columns it is much faster than `columns`.
         """
         assert self.viewer is not None
         opened = []

@@ -52,7 +52,7 @@ class Dense:
         return self.detached()
 
     def detached(self) -> Iterator[Any]:
-        """Copies that keep no other row alive."""
+        """A separate copy of each row, so that keeping one does not keep the memory of the others."""
         return (row.copy() for row in self.views())
 
 
@@ -171,7 +171,7 @@ Column = Dense | Ragged | Blobs
 
 
 def _copied(offsets: NDArray[np.int64], data: Any) -> tuple[NDArray[np.int64], Any]:
-    """For a column that lies in a slot."""
+    """Offsets and data of their own, for a column whose data is one array."""
     return offsets - offsets[0], data[offsets[0] : offsets[-1]].copy()
 
 

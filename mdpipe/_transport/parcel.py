@@ -55,7 +55,7 @@ class Packer:
         self.allocate = self._writer.allocate
 
     def pack(self, blocks: Sequence[Block]) -> list[Parcel]:
-        # Last first: a block that takes the front of an array in place ends it over the next block's rows.
+        # In reverse: packing the first rows of an array in place writes an end marker over the next row.
         return [self._pack(block) for block in reversed(blocks)][::-1]
 
     def _pack(self, block: Block) -> Parcel:

@@ -59,6 +59,7 @@ class SlotWriter:
         return extent, at
 
     def _claim(self, name: str, column: Column) -> Stored | None:
+        """If a column was computed into an array from `allocate`, make it a record batch where it lies."""
         if not isinstance(column, Dense) or column.array.base is None or not column.array.flags.c_contiguous:
             return None
         place = self._in_place.pop(column.array.__array_interface__["data"][0], None)

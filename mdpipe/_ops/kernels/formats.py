@@ -13,9 +13,10 @@ from mdpipe._ops.kernels.libraries import decode_with_opencv, opencv
 from mdpipe._ops.kernels.step import U8, Array
 
 # From TIFF 6.0.
-_BITS_PER_SAMPLE, _EXTRA_SAMPLES, _SAMPLE_FORMAT = 258, 338, 339
+_BITS_PER_SAMPLE, _COMPRESSION, _EXTRA_SAMPLES, _SAMPLE_FORMAT = 258, 259, 338, 339
 _PREMULTIPLIED_ALPHA, _PLAIN_ALPHA = 1, 2
 _SAMPLE_TYPES = {1: "uint", 2: "int", 3: "float", 5: "complex int", 6: "complex"}
+_RARE_COMPRESSIONS = {34925: "LZMA", 50000: "Zstandard"}  # from libtiff
 
 _OPTIONAL_IN_OPENCV = {"GIF": ".gif", "AVIF": ".avif", "JPEG 2000": ".jp2"}
 
@@ -68,7 +69,8 @@ def _tiff(data: memoryview) -> Array:
         # libtiff multiplies colours by their alpha, unless the file says that this is already done.
         data = memoryview(bytearray(data))
         struct.pack_into(alpha.code, data, alpha.at, _PREMULTIPLIED_ALPHA)
-    return decode_with_opencv(data, "TIFF")
+    rare = _RARE_COMPRESSIONS.get(tags[_COMPRESSION].value) if _COMPRESSION in tags else None
+    return decode_with_opencv(data, f"{rare}-compressed TIFF" if rare else "TIFF")
 
 
 def _opaque_gif(data: memoryview) -> memoryview:

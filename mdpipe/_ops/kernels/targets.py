@@ -35,9 +35,9 @@ def _has_classes(x: Array, beside_image: bool) -> bool | None:
     if (lines == lines[0, 0]).all():
         return None
     count = len(np.unique(lines))
-    # A small grey picture, such as a digit, can have few values too.
-    pixels_a_class = 4 if beside_image or x.dtype.kind != "u" else 200
-    if count <= 32 and lines.size >= pixels_a_class * count:
+    # A small grey picture, such as a digit, can have a dozen values too.
+    most, pixels_a_class = (32, 4) if beside_image or x.dtype.kind != "u" else (4, 200)
+    if count <= most and lines.size >= pixels_a_class * count:
         return True
     inside = lines[:, 1:] != 0
     return x.dtype.kind in "iu" and bool(

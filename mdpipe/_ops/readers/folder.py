@@ -117,7 +117,7 @@ class FolderReader(IndexedReader):
 
     def _load(self, path: str) -> NDArray[np.uint8]:
         size = os.stat(path).st_size
-        if not size:  # So are pipes and devices, where opening or reading could block.
+        if not size:  # Pipes and devices have size 0 too, and opening or reading one could block.
             raise ValueError(f"{path} is empty")
         if size > _MAX_FILE_BYTES:
             raise ValueError(f"{path} has {size} bytes; the limit for an image file is {_MAX_FILE_BYTES}")
