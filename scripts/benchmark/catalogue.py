@@ -9,7 +9,7 @@ FASTEST = "fastest peer"
 PEERS = ("mindspore", "torch", "spdl", "grain", "tfdata")
 COPIES = ("control", "baseline")  # of mdpipe, which give a rate and little else
 BUILT_IN = ", built-in ops"
-LARGE_POOL = 32  # workers, from which batches arrive in bursts and processes take seconds to start
+LARGE_POOL = 32  # workers, from which a pool of processes takes seconds to start
 
 
 @dataclass(frozen=True)
@@ -76,6 +76,7 @@ class Workload:
     also_read: bool = False  # measured a second time, with a consumer that reads every byte
     warm_s: float = 1.5  # given to a loader that tunes itself, before the first round
     ready_samples: int = 5  # at least; a 99th percentile needs 100
+    length: float = 1  # how long it takes beside the others, for sharing out --minutes
     drop_in: bool = False  # every contestant is a DataLoader over one torch data set
 
     @property
@@ -97,18 +98,20 @@ WORKLOADS = {
         built_ins=True,
         also_read=True,
         ready_samples=100,
+        length=1.45,
     ),
     "cifar32": Workload("CIFAR-10 at 32×32", "cifar32", (*PEERS, "loop"), {FASTEST: 6}, built_ins=True),
     "jpeg": Workload("JPEG", "jpeg", (*PEERS, "loop"), {FASTEST: 1.25}, built_ins=True),
     "python": Workload("Heavy Python map", "python", (*PEERS, "loop", "bare"), {FASTEST: 1, "bare": 0.9}),
     "tiny": Workload("Trivial Python map", "tiny", (*PEERS, "loop"), {FASTEST: 2}),
-    "text": Workload("Text", "text", ("torch", "spdl", "grain", "loop"), {FASTEST: 1.5}),
+    "text": Workload("Text", "text", ("torch", "spdl", "grain", "loop"), {FASTEST: 1.5}, length=0.75),
     "torchvision": Workload(
         "A torchvision data set, through `mdpipe.torch.DataLoader`",
         "cifar224",
         ("torch",),
         {FASTEST: 1.15},
         warm_s=3,
+        length=0.7,
         drop_in=True,
     ),
     "remote": Workload(
@@ -117,6 +120,7 @@ WORKLOADS = {
         ("drop-in", *PEERS, "grain-untuned", "tfdata-untuned"),
         {FASTEST: 1},
         warm_s=5,
+        length=2.7,
     ),
 }
 
@@ -131,8 +135,8 @@ def ladders(loader: str, workload: str, cores: int) -> list[list[str]]:
         if loader == "mindspore":  # it refuses more workers than cores
             return [[f"{cores} threads"]]
         if loader == "torch":  # a process takes over 10 MB, so memory ends this ladder
-            return [[f"{count} processes" for count in (128, 256, 512)]]
-        return [[f"{count} threads" for count in (128, 256, 512, 1024, 2048, 4096)]]
+            return [[f"{count} processes" for count in (256, 512)]]
+        return [[f"{count} threads" for count in (256, 512, 1024, 2048, 4096)]]
     counts = sorted({cores, cores + max(1, cores // 2), 2 * cores, 3 * cores, 4 * cores, 8 * cores})
     processes, threads = ([f"{count} {kind}" for count in counts] for kind in ("processes", "threads"))
     large_batches = workload in ("cifar224", "jpeg")

@@ -15,14 +15,15 @@ from pathlib import Path
 from typing import Any
 
 from . import environments, usage
-from .catalogue import LARGE_POOL, Job, Loader
+from .catalogue import Job, Loader
 
-_REPLY_LIMIT_S = 60
+_REPLY_LIMIT_S = 90
 _DRAIN_S = 0.15
 _SETTLE_LIMIT_S = 1.5
 _IDLE_CPU_S = 0.003  # in 40 ms
 # Workers that each build a batch of waiting rows deliver in bursts, 0.32 s apart. A turn must span several.
 _BURSTY_DRAIN_S, _BURSTY_TURN_S = 0.35, 1.3
+_TURN_S_A_WORKER = 0.002  # once they fill the cores, more workers only space the bursts further apart
 
 
 class LoaderFailed(Exception):
@@ -35,6 +36,7 @@ class Contestant:
         self._log = log
         self._stopped: list[int] = []
         self._refill_s = 0.0
+        self._shortest_turn_s = 0.0
         self._bursty = self.tunes_itself = False
         read_end, write_end = os.pipe()
         self._replies = open(read_end)  # noqa: SIM115
@@ -57,7 +59,7 @@ class Contestant:
         assert self._process.stdin is not None
         with contextlib.suppress(BrokenPipeError):
             self._process.stdin.write(json.dumps([command, arguments]).encode() + b"\n")
-        deadline = time.monotonic() + _REPLY_LIMIT_S * (1 + 2 * self._bursty) + arguments.get("seconds", 0)
+        deadline = time.monotonic() + _REPLY_LIMIT_S + arguments.get("seconds", 0)
         # Workers inherit the pipe, so its end of file does not show that the consumer died.
         while self._process.poll() is None and time.monotonic() < deadline:
             if select.select([self._replies], [], [], 1)[0]:
@@ -67,7 +69,8 @@ class Contestant:
         raise LoaderFailed(f"no answer to `{command}`; see logs/{self._log.name}")
 
     def open(self, job: Job) -> None:
-        self.tunes_itself, self._bursty, self._refill_s = job.tunes_itself, job.workers >= LARGE_POOL, 0.0
+        self.tunes_itself, self._bursty, self._refill_s = job.tunes_itself, job.pipeline == "remote", 0.0
+        self._shortest_turn_s = self._bursty * max(_BURSTY_TURN_S, job.workers * _TURN_S_A_WORKER)
         self.call("open", **dataclasses.asdict(job))
 
     def consume(self, seconds: float) -> None:
@@ -76,7 +79,7 @@ class Contestant:
     def turn(self, seconds: float, read_all: bool = False) -> dict[str, float]:
         """Rows, seconds and CPU seconds, once what was prefetched has been discarded."""
         drain_s = max(_BURSTY_DRAIN_S if self._bursty else _DRAIN_S, self._refill_s)
-        seconds = max(seconds, _BURSTY_TURN_S if self._bursty else 0)
+        seconds = max(seconds, self._shortest_turn_s)
         return dict(self.call("turn", drain_s=drain_s, seconds=seconds, read_all=read_all))
 
     def memory_bytes(self) -> int:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import math
 import os
 import sys
 from pathlib import Path
@@ -41,6 +42,12 @@ def parse(arguments: list[str]) -> argparse.Namespace:
     add("--rounds", type=int, default=5, help="turns that each loader gets on a workload (default: 5)")
     add("--seconds", type=float, default=0.7, help="length of a turn (default: 0.7)")
     add(
+        "--minutes",
+        type=float,
+        default=math.inf,
+        help="run fewer rounds, but at least 3, to end in this time",
+    )
+    add(
         "--sweep",
         choices=("missing", "again", "only", "never"),
         default="missing",
@@ -73,8 +80,8 @@ def parse(arguments: list[str]) -> argparse.Namespace:
         parser.error("the benchmark reads CPU time and memory from Linux's /proc")
     if sys.version_info < (3, 11):
         parser.error("the benchmark needs Python 3.11 or later, as its tokeniser does")
-    if chosen.rounds < 1 or not chosen.seconds > 0:
-        parser.error("--rounds and --seconds must be above zero")
+    if chosen.rounds < 1 or not chosen.seconds > 0 or not chosen.minutes > 0:
+        parser.error("--rounds, --seconds and --minutes must be above zero")
     for folder in (chosen.cifar, chosen.jpeg, chosen.text):
         if folder is not None and not folder.is_dir():
             parser.error(f"{folder} is not a folder")

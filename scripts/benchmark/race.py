@@ -27,7 +27,8 @@ _CORES = len(os.sched_getaffinity(0))
 _PACKAGES = ("mindspore", "torch", "torchvision", "spdl", "grain", "tensorflow_cpu", "tokenizers", "numpy")
 _SWEEP_TURN = 0.6  # of a round's turn
 _FEWEST_ROUNDS = 3
-_DROP_IN_WARM_S = 15  # on `remote`, to start hundreds of workers that have torch loaded
+_ROUNDS_END = 0.87  # of a workload's time; the rest is for memory and the check
+_DROP_IN_WARM_S = 12  # on `remote`, to start hundreds of workers that have torch loaded
 
 
 def data_folder(chosen: argparse.Namespace, name: str, given: Path | None = None) -> str:
@@ -79,9 +80,9 @@ class Race:
         self.referee = Referee(name, lenient=chosen.allow_busy)
         self._live: dict[str, Contestant] = {}
         self._started: list[Contestant] = []
-        self._began_s = 0.0
+        self._began_s, self._rounds_run = 0.0, 0
 
-    def run(self, samples: Path) -> None:
+    def run(self, samples: Path, allowed_s: float) -> None:
         self._began_s, self._samples = time.perf_counter(), samples
         self._sweep()
         if self.chosen.sweep == "only":
@@ -91,7 +92,7 @@ class Race:
                 if "error" not in record and loader not in self._live:
                     self._live[loader], record["first_batch_s"] = self._enter(loader, record["setting"])
         self._say("all have started")
-        self._rounds()
+        self._rounds(self._began_s + _ROUNDS_END * allowed_s)
         for loader in list(self._live):
             with self._guard(loader) as record:
                 self._costs(loader, record)
@@ -205,18 +206,24 @@ class Race:
 
         return self.referee.undisturbed(measure) | dataclasses.asdict(self.referee.accepted[-1])
 
-    def _rounds(self) -> None:
+    def _rounds(self, deadline: float) -> None:
         series = {"turns": False, "read_turns": True} if self.workload.also_read else {"turns": False}
         behind: set[str] = set()
+        turn_s = 0.0
         for number in range(self.chosen.rounds):
             if number == _FEWEST_ROUNDS:
-                behind = self._far_behind()
+                behind, series = self._far_behind(), {"turns": False}
             playing = [loader for loader in self._live if loader not in behind]
+            began, turns = time.perf_counter(), len(playing) * len(series)
+            if number >= _FEWEST_ROUNDS and began + turns * turn_s > deadline:
+                self._say("no time is left for another round")
+                return
             for loader in random.Random(number).sample(playing, len(playing)):
                 with self._guard(loader) as record:
                     for key, read_all in series.items():
                         turn = self._turn(self._live[loader], self.chosen.seconds, read_all)
                         record.setdefault(key, []).append(turn)
+            self._rounds_run, turn_s = number + 1, (time.perf_counter() - began) / max(1, turns)
             rates = {each: round(self._rates(each)[-1]) for each in playing if each in self._live}
             self._say(f"round {number + 1} of {self.chosen.rounds}: {rates}")
 
@@ -270,7 +277,7 @@ class Race:
             "date": time.strftime("%Y-%m-%d"),
             "machine": machine(),
             "data": "given" if self.given else "generated",
-            "rounds": self.chosen.rounds,
+            "rounds": self._rounds_run,
             "seconds": self.chosen.seconds,
             "repeated": self.referee.repeats,
             "disturbed": any(each.too_much for each in self.referee.accepted),

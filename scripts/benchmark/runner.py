@@ -16,11 +16,11 @@ from .quiet import Disturbed
 from .race import Race
 
 
-def _run(race: Race, results: Path) -> bool:
+def _run(race: Race, results: Path, allowed_s: float) -> bool:
     """Whether all went well. A disturbed workload, or one that mdpipe failed, keeps its earlier result."""
     try:
         with contextlib.closing(race), tempfile.TemporaryDirectory() as samples:
-            race.run(Path(samples))
+            race.run(Path(samples), allowed_s)
     except Disturbed as error:
         print(f"{race.name} is NOT RECORDED: {error}", flush=True)
         return False
@@ -50,8 +50,10 @@ def main(chosen: argparse.Namespace) -> int:
         shutil.rmtree(chosen.envs / "logs", ignore_errors=True)
     began, failed, compared = time.perf_counter(), [], {}
     try:
-        for race in races:
-            if not _run(race, results):
+        for number, race in enumerate(races):
+            left_s = 60 * chosen.minutes - (time.perf_counter() - began)
+            share = race.workload.length / sum(each.workload.length for each in races[number:])
+            if not _run(race, results, share * left_s):
                 failed.append(race.name)
             compared[race.name] = race.records
             print(report.against_baseline({race.name: race.records}), end="")

@@ -109,7 +109,7 @@ def test_a_baseline_is_judged_against_the_control(old, verdict):
     assert f"| 10% | {verdict} |" in report.against_baseline({"tiny": loaders})
 
 
-@pytest.mark.parametrize(("peak", "tried", "gaining"), [(1024, 5, False), (4096, 6, True)])
+@pytest.mark.parametrize(("peak", "tried", "gaining"), [(1024, 4, False), (4096, 5, True)])
 def test_a_sweep_goes_on_until_it_stops_gaining(peak, tried, gaining):
     found = sweep.climb(ladders("spdl", "remote", 2), lambda each: min(int(each.split()[0]), peak))
     assert (found.best, len(found.rates), found.still_gaining) == (f"{peak} threads", tried, gaining)
