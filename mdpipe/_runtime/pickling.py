@@ -22,6 +22,13 @@ def is_pipe_end(value: Any) -> bool:
     return kind.__name__ == "Connection" and kind.__module__.startswith("multiprocess")
 
 
+def _marshalled(code: types.CodeType) -> bytes:
+    try:
+        return marshal.dumps(code, 2)  # later versions vary with reference counts
+    except ValueError:  # from Python 3.14, a constant may be a slice
+        return marshal.dumps(code)
+
+
 def _address(array: NDArray[Any]) -> int:
     return int(array.__array_interface__["data"][0])
 
@@ -140,7 +147,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         kind = type(value)
         if kind is types.CodeType:  # cloudpickle would drop its file's name, which tracebacks need
             self.source_files.add(value.co_filename)
-            return marshal.loads, (marshal.dumps(value, 2),)  # later versions vary with reference counts
+            return marshal.loads, (_marshalled(value),)
         if kind is np.ndarray or kind is np.memmap:
             return self._reduce_mapped(value)
         if is_pipe_end(value):  # it would pickle as a number, which means another file there

@@ -112,7 +112,7 @@ def test_settings_made_at_run_time_reach_workers_and_their_replacements(module, 
     base.SHARED.append(2)
     aug.set_level(3)
     original = aug.wrapped
-    aug.patched, aug.Crop.method, aug.counted.calls = lambda: 13, lambda self: 14, 15
+    aug.patched, aug.Crop.method, aug.counted.calls = lambda: 13, lambda self: [14][:1], 15
     aug.wrapped = functools.wraps(original)(lambda: original() + 100)
     monkeypatch.setattr(json, "dumps", lambda value, **_: "patched")
     expected = repr((*aug.look()[:-4], False, True, True, "patched"))  # PID is the template's
