@@ -298,6 +298,15 @@ def test_a_sources_own_generator_resumes_in_a_later_epoch(backend):
         assert got + [int(x) for _ in range(2) for (x,) in iterator] == expected
 
 
+def test_a_short_shard_wraps_within_its_epoch():
+    ds.config.set_debug_mode(True)
+    own, dataset = Shards(0), ds.GeneratorDataset(Shards(0), "x", num_shards=3, shard_id=1)
+    epochs = [list(own), list(own)]
+    assert first_column(dataset, epochs=2) == [x for rows in epochs for x in [*rows[1::3], rows[0]]]
+    dataset = ds.GeneratorDataset(Shards(0), "x", num_shards=3, shard_id=2)
+    assert first_column(dataset, epochs=2) == [x for rows in epochs for x in [*rows[2::3], rows[1]]]
+
+
 def test_resuming_between_epochs_says_that_a_sources_generator_is_behind(caplog):
     dataset = ds.GeneratorDataset(Shards(0), "x")
     ds.config.set_debug_mode(True)

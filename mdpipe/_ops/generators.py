@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import importlib.machinery
-import json
 import random
 import sys
 from collections.abc import Sequence
@@ -66,19 +65,6 @@ def set_state(generator: Any, state: Any) -> None:
         engine(generator).state = state
     else:
         generator.set_state(state)
-
-
-def dump_states(generators: Sequence[Any]) -> str:
-    return json.dumps([get_state(each) for each in generators], default=lambda array: array.tolist())
-
-
-def load_states(generators: Sequence[Any], text: str) -> None:
-    for generator, state in zip(generators, json.loads(text)):
-        if isinstance(generator, random.Random):
-            state = state and (state[0], tuple(state[1]), state[2])
-        elif isinstance(state, list):
-            state = sys.modules["torch"].ByteTensor(state)
-        set_state(generator, state)
 
 
 def state_hash(state: Any) -> int:

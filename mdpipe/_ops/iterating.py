@@ -13,16 +13,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mdpipe._ops.draws import combine
-from mdpipe._ops.generators import dump_states, load_states
 from mdpipe._ops.job import Fatal, Job, Sink, as_row
 from mdpipe._ops.op import Length, Op
 from mdpipe._ops.seeding import StreamSeeder, held_generators
+from mdpipe._ops.source_generators import SourceGenerators
 from mdpipe._ops.sources import cast_row
 from mdpipe._ops.unseeded import unseeded
 from mdpipe._plan.work import MORE
 from mdpipe._transport.builder import as_array
-
-_KEPT_PASSES = 8  # more than can be prefetched and then dropped
 
 
 class _Memo(NamedTuple):
@@ -32,8 +30,8 @@ class _Memo(NamedTuple):
     digest: int  # of the last of them
     state: str | None  # the source's own, as JSON
     made: int  # rows made for all shards
-    # The states, as the pass began, of the generators that the source holds. Older states have none:
-    # their generators were seeded for each row, and still are for the rest of that pass.
+    # See `SourceGenerators.save`. Absent if the source holds no generator, and in older states, whose
+    # generators were seeded for each row, and still are for the rest of that pass.
     generators: str | None = None
 
 
@@ -43,7 +41,6 @@ class _Reading:
 
     items: Iterator[Any]
     made: int = 0
-    generators: str | None = None
     unreset: int | None = None  # see `_first_row_without_reset`
     place: tuple[int, int] | None = None  # the key of the pass, and the rows given
 
@@ -78,7 +75,6 @@ class GeneratorOp(Op):
     _first_state: str | None = field(default=None, init=False)
     _used: bool = field(default=False, init=False)
     _passes_ended: int = field(default=0, init=False)
-    _generators_by_pass: dict[int, str] = field(default_factory=dict, init=False)
 
     def length(self, inputs: Sequence[Length]) -> Length:
         try:
@@ -100,8 +96,19 @@ class GeneratorOp(Op):
     def _seeder(self) -> StreamSeeder:
         return StreamSeeder(self.source)
 
+    @cached_property
+    def _own(self) -> SourceGenerators:
+        """Left to a source that has a `state_dict`."""
+        return SourceGenerators([] if _has_state(self.source) else held_generators([self.source]))
+
+    def start(self, worker: int, pool_size: int) -> None:
+        vars(self).pop("_own", None)
+        super().start(worker, pool_size)
+
     def _iterate(self) -> Iterator[Any]:
-        return iter(self.source if hasattr(type(self.source), "__iter__") else self.source())
+        source = self.source
+        items: Iterator[Any] = iter(source if hasattr(type(source), "__iter__") else source())
+        return items
 
     def _begin(self, state: str | None) -> Iterator[Any]:
         source = self.source
@@ -136,31 +143,11 @@ class GeneratorOp(Op):
         job.at = (0, job.node.stage, 0, 0)
         seeder, state = self._seeder, memo.state if memo else None
         seeder.seeds_held = memo is not None and memo.generators is None
-        generators = None
-        if not seeder.seeds_held:
-            own = state is not None or _has_state(self.source)
-            generators = "[]" if own else self._rewind_generators(job, base, memo)
+        self._own.begin_pass(base, any(job.work.pass_id), (memo.generators or "[]") if memo else None)
         unreset = self._first_row_without_reset(job, base) if state is None else None
         job.enter(base, 0, seeder)
         seeder.seed_opencv(base)
-        return _Reading(self._begin(state), memo.made if memo and state else 0, generators, unreset)
-
-    def _rewind_generators(self, job: Job, base: int, memo: _Memo | None) -> str:
-        """A pass that is run again must find the source's generators as it did the first time."""
-        held, known = self._seeder.own, self._generators_by_pass
-        if (states := memo.generators if memo else known.get(base)) is not None:
-            load_states(held, states)
-        elif held and not known and any(job.work.pass_id):
-            unseeded.warn_once(
-                f"{job.node.name} starts at a later epoch, but the random generator that its source holds is "
-                "as it was before the first, so the rows may differ from an unbroken run's. Draw from "
-                "mdpipe.rng(), which follows the epoch"
-            )
-        known.pop(base, None)
-        known[base] = states or dump_states(held)
-        if len(known) > _KEPT_PASSES:
-            del known[next(iter(known))]
-        return known[base]
+        return _Reading(self._begin(state), memo.made if memo and state else 0, unreset)
 
     def _first_row_without_reset(self, job: Job, base: int) -> int | None:
         """Once, the digest of the row that would come next if the source kept the state that a pass left."""
@@ -201,8 +188,10 @@ class GeneratorOp(Op):
                 # A source that resumes by running again needs a memo from its first row on.
                 if sink.rows and (sink.is_full() or (at == 1 and holder is None)):
                     state = None if holder is None else self._state(holder)
-                    note = _Memo(at, _digest(values or ()), state, reading.made, reading.generators)
-                    job.needs, job.note = MORE, list(note if self._seeder.own else note[:4])
+                    note = _Memo(at, _digest(values or ()), state, reading.made, self._own.save())
+                    holds = self._own.generators or self._seeder.held
+                    job.needs = MORE
+                    job.note = list(note if holds and not self._seeder.seeds_held else note[:4])
                     self._open, reading.place = reading, (base, at)
                     break
                 found = self._next_row(job, reading, base, at)
@@ -218,6 +207,13 @@ class GeneratorOp(Op):
         finally:
             sink.flush()
             job.units = sink.rows
+        if self._own.behind and self._own.used():
+            self._own.behind = False
+            unseeded.warn_once(
+                f"{job.node.name} starts at a later epoch, but the random generator that its source holds is "
+                "as it was before the first, so the rows may differ from an unbroken run's. Draw from "
+                "mdpipe.rng(), which follows the epoch"
+            )
 
     def _next_row(self, job: Job, reading: _Reading, base: int, at: int) -> tuple[Any, Sequence[Any]] | None:
         """This shard's row number `at`, with its key."""
@@ -233,7 +229,7 @@ class GeneratorOp(Op):
                     return None
                 # The last round is short: wrap, so that every shard has as many rows.
                 reading.items = iter(())
-                return self._wrap(job, reading, base, position % made)
+                return self._wrap(job, base, position % made)
             if not made and reading.unreset is not None:
                 self._compare_first_rows(job, reading.unreset, row)
             reading.made = made + 1
@@ -241,13 +237,9 @@ class GeneratorOp(Op):
             return job.at, cast_row(row, self.columns, self.types)
         return job.at, as_row(row, self.columns)
 
-    def _wrap(self, job: Job, reading: _Reading, base: int, at: int) -> tuple[Any, Sequence[Any]] | None:
+    def _wrap(self, job: Job, base: int, at: int) -> tuple[Any, Sequence[Any]] | None:
         """Row `at` of the pass again. Only some shards need one, so it must not move the held generators."""
-        held = self._seeder.own
-        after = dump_states(held)
-        load_states(held, reading.generators or after)
         whole = GeneratorOp(self.source, self.columns, self.types)
         whole._seeder = self._seeder
-        found = whole._next_row(job, _Reading(self._begin(None)), base, at)
-        load_states(held, after)
-        return found
+        with self._own.rewound():
+            return whole._next_row(job, _Reading(self._begin(None)), base, at)

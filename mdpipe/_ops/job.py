@@ -172,10 +172,10 @@ class Job:
         if seeder is not None:
             seeder.seed(key)
 
-    def _announced(self, arguments: Iterable[Any], keys: NDArray[np.uint64], salt: int) -> Iterator[Any]:
+    def _announced(self, arguments: Iterable[Any], keys: NDArray[np.uint64], hashes: Keys) -> Iterator[Any]:
         """Unpickling a row's values can kill the worker too, and the row before it must not get the blame."""
         values = iter(arguments)
-        for key, index in zip(self.hashes(keys, salt).tolist(), keys[:, 3].tolist()):
+        for key, index in zip(hashes.tolist(), keys[:, 3].tolist()):
             self.enter(key, index, None)
             yield next(values)
 
@@ -194,17 +194,18 @@ class Job:
         Without `names`, the first result shows how many columns there are. If `may_redo`, the rows run
         unseeded, and are run again if they turn out to draw; `arguments` must then give fresh values.
         """
+        hashes = self.hashes(keys, salt)
         if seeder is not None and (rows := self.may_redo(seeder, len(keys))):
-            watch = seeder.watch(int(self.hashes(keys[:1], salt)[0]))
+            watch = seeder.watch(int(hashes[0]))
             try:
-                done = self._each(call, arguments(), keys[:rows], names, None, allocate, salt)
+                done = self._each(call, arguments(), keys[:rows], hashes[:rows], names, None, allocate)
             finally:
                 drew = seeder.drew(watch)
             if not drew or done.rows + (done.error is not None) == 1:  # the first row was seeded
                 return done
             self.deadline = time.monotonic() + self.work.max_s
             allocate = np.empty  # the first attempt may have used up the slot
-        return self._each(call, arguments(), keys, names, seeder, allocate, salt)
+        return self._each(call, arguments(), keys, hashes, names, seeder, allocate)
 
     def may_redo(self, seeder: Seeder, rows: int) -> int:
         """How many of these rows `each` will run unseeded."""
@@ -215,22 +216,22 @@ class Job:
         call: Callable[..., Any],
         arguments: Iterable[Iterable[Any]],
         keys: NDArray[np.uint64],
+        hashes: Keys,
         names: Sequence[str] | None,
         seeder: Seeder | None,
         allocate: Allocate,
-        salt: int,
     ) -> Partial:
         builders = self.builders(len(names or ()), len(keys), allocate)
         append = builders[0].append if len(builders) == 1 else None
         seat, cell, clock, deadline = self.host.seat, current.cell, time.monotonic, self.deadline
         plain = seeder is None and not self.work.poison
         if self.work.careful:
-            arguments = self._announced(arguments, keys, salt)
+            arguments = self._announced(arguments, keys, hashes)
         rows, room, error = 0, self.work.max_bytes, None
         numbers: list[Any] = []  # a run of NumPy scalars of one type: they cannot change, so need no snapshot
         number: type | None = None
         try:
-            for key, index, values in zip(self.hashes(keys, salt).tolist(), keys[:, 3].tolist(), arguments):
+            for key, index, values in zip(hashes.tolist(), keys[:, 3].tolist(), arguments):
                 if plain:  # `enter` in line: this loop is all the overhead of a cheap function
                     seat[0] = cell[0] = key
                     seat[1] = index

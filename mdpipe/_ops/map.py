@@ -71,7 +71,7 @@ class MapOp(RowOp):
         self._row_bytes = max(1, (job.nbytes - nbytes) // max(1, job.units - units))
 
     def _run_from(
-        self, number: int, job: Job, block: Block, inputs: Sequence[str], columns: list[Column]
+        self, number: int, job: Job, block: Block, inputs: tuple[str, ...], columns: list[Column]
     ) -> None:
         """Take rows from the front of `columns` through the segment of this number, and all later ones."""
         segment, outputs = self._segments[number], self.outputs or inputs

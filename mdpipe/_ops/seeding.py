@@ -143,10 +143,7 @@ class Seeder:
 
     def watch(self, key: int) -> Watch:
         """The first row, whose key this is, is seeded as usual."""
-        watch = Watch()
-        self.seed(key)
-        watch.begin(key)
-        return watch
+        return Watch(lambda: self.seed(key))
 
     def drew(self, watch: Watch) -> bool:
         """End a watch. After a draw, every row is seeded."""
@@ -159,8 +156,8 @@ class StreamSeeder(Seeder):
     """For a source that is read in order. The generators that it holds are its state, and are left alone."""
 
     def __init__(self, source: Any) -> None:
-        super().__init__([source])
-        self.own, self.held = self.held, _near_generators([source])
+        super().__init__(())
+        self.held = _near_generators([source])
         self.seeds_held = False  # only to finish a pass from an older state
 
     def seed(self, key: int) -> None:

@@ -8,11 +8,12 @@ from __future__ import annotations
 
 import random
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from mdpipe._ops.generators import draw_from_opencv, engine, seed_opencv, state_hash
+from mdpipe._ops.generators import draw_from_opencv, engine, state_hash
 
 
 class _Reads:
@@ -52,6 +53,7 @@ class _WatchedTorch:
 
 
 _bits = MT19937(0)
+_numpy: Any = np.random  # its stubs leave out the two functions that swap the global bit generator
 
 
 def can_watch() -> bool:
@@ -60,33 +62,32 @@ def can_watch() -> bool:
 
 
 class Watch:
-    """Make one, seed the global generators with a key, `begin` with that key, make the calls, and `end`."""
+    """Make one, make the calls, and `end` it. The first call finds the generators as `seed` leaves them."""
 
-    def __init__(self) -> None:
+    def __init__(self, seed: Callable[[], None]) -> None:
         self._torch: Any = sys.modules.get("torch")
-        self._own_bits = np.random.get_bit_generator()
-        np.random.set_bit_generator(_bits)
+        self._own_bits = _numpy.get_bit_generator()
+        _numpy.set_bit_generator(_bits)
         random._inst.__class__ = _WatchedRandom
         if self._torch is not None:
             self._torch.random.default_generator = _WatchedTorch(self._torch.default_generator)
-
-    def _states(self) -> list[Any]:
-        torch = sys.modules.get("torch")
-        ours = engine(np.random.mtrand._rand) is _bits
-        states = [random.getstate(), ours and _bits.state, torch and torch.default_generator.get_state()]
-        return [*map(state_hash, states), draw_from_opencv()]
-
-    def begin(self, key: int) -> None:
-        self._before = self._states()
-        seed_opencv(key)
+        seed()
+        self._before = self._next_draws()
+        seed()
         self._reads = _Reads.count
+
+    def _next_draws(self) -> list[Any]:
+        """They show whether a generator has moved, and cost far less than a copy of its state."""
+        torch = sys.modules.get("torch")
+        in_torch = torch and state_hash(torch.default_generator.get_state())
+        return [random.getrandbits(64), np.random.random(), in_torch, draw_from_opencv()]
 
     def end(self) -> bool:
         """Whether a generator was used."""
-        used = _Reads.count != self._reads or self._states() != self._before
+        used = _Reads.count != self._reads or self._next_draws() != self._before
         if self._torch is not None:
             self._torch.random.default_generator = self._torch.default_generator
         random._inst.__class__ = random.Random
-        if np.random.get_bit_generator() is _bits:
-            np.random.set_bit_generator(self._own_bits)
+        if _numpy.get_bit_generator() is _bits:
+            _numpy.set_bit_generator(self._own_bits)
         return used
