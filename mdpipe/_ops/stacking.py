@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import sys
 from collections.abc import Sequence
 from typing import Any
@@ -141,10 +142,10 @@ def pad(
     if len(ranks) > 1:
         raise Fatal(f"column {name!r} and its pad_info mix {sorted(ranks)} dimensions in one batch")
     rank = ranks.pop() if ranks else max((array.ndim for array in arrays), default=1)
-    typed = max(arrays, key=np.ndim) if arrays else np.asarray(0.0 if fill is None else fill)
+    typed = max(arrays, key=lambda array: array.ndim) if arrays else np.asarray(0.0 if fill is None else fill)
     empty, given = np.empty((0,) * rank, typed.dtype), iter(arrays)
     rows = [empty if value is None or (array := next(given)).ndim != rank else array for value in values]
-    longest = np.max([row.shape for row in rows], axis=0).tolist()
+    longest = map(max, zip(*[row.shape for row in rows]))
     sizes = [most if size is None else size for most, size in zip(longest, shape or [None] * rank)]
     return keeping_masks(
         lambda parts: _pad_arrays(name, parts, sizes, fill, allocate),
@@ -165,12 +166,14 @@ def _padded_dtype(name: str, arrays: list[Array], cells: int, fill: Any) -> np.d
 
 def _pad_arrays(name: str, arrays: list[Array], sizes: list[int], fill: Any, allocate: Allocate) -> Array:
     shape = (len(arrays), *sizes)
-    dtype = _padded_dtype(name, arrays, int(np.prod(shape)), fill)
+    dtype = _padded_dtype(name, arrays, math.prod(shape), fill)
     batch = _new_batch(shape, dtype, allocate)
     if fill is None:
         fill = np.zeros((), max(arrays, key=np.size).dtype if dtype == OBJECT else dtype)
     batch[...] = fill
+    if dtype.hasobject:
+        arrays = [for_dtype(array, dtype) for array in arrays]
     for target, array in zip(batch, arrays):
-        window = tuple(slice(0, min(pair)) for pair in zip(array.shape, sizes))
-        target[window] = for_dtype(array[window], dtype)
+        window = tuple(map(slice, map(min, array.shape, sizes)))
+        target[window] = array[window]
     return batch

@@ -87,9 +87,10 @@ def as_array(value: Any) -> NDArray[Any] | None:
 
 def _lost_something(value: Any, first_leaf: Any, array: NDArray[Any]) -> bool:
     """Whether `array`, which NumPy made of nested lists, changed a value or dropped a mask."""
-    holds_arrays = isinstance(first_leaf, np.ndarray) or (
-        array.ndim > 1 and not {list, tuple}.issuperset(map(type, value))
-    )
+    kinds = set(map(type, value))
+    if kinds == {float}:
+        return False
+    holds_arrays = isinstance(first_leaf, np.ndarray) or (array.ndim > 1 and not kinds <= {list, tuple})
     inexact = array.dtype.kind in "mM" or promotion.may_be_rounded(array)
     if not holds_arrays and not inexact:
         return False

@@ -101,7 +101,7 @@ def keeping_masks(
     combine_masks: Callable[[list[Array]], Array] | None = None,
 ) -> Array:
     """`combine(arrays)`, which is masked if any of them is."""
-    if not any(map(is_masked, arrays)):
+    if set(map(type, arrays)) == {np.ndarray} or not any(map(is_masked, arrays)):
         return combine(list(arrays))
     typed = [array for array in arrays if array is not np.ma.masked]  # that constant claims to be float64
     blank = np.zeros((), typed[0].dtype if typed else float)
