@@ -19,7 +19,7 @@ from .catalogue import Job, Loader
 
 _REPLY_LIMIT_S = 90
 _DRAIN_S = 0.15
-_SETTLE_LIMIT_S = 1.5
+_SETTLE_LIMIT_S = 2.0
 _IDLE_CPU_S = 0.003  # in 40 ms
 # Workers that each build a batch of waiting rows deliver in bursts, 0.32 s apart. A turn must span several.
 _BURSTY_DRAIN_S, _BURSTY_TURN_S = 0.35, 1.3
@@ -98,6 +98,7 @@ class Contestant:
             while time.perf_counter() - start < _SETTLE_LIMIT_S and not usage.is_idle(pids, _IDLE_CPU_S):
                 pass
             self._refill_s = time.perf_counter() - start
+            time.sleep(self._bursty * _BURSTY_DRAIN_S)  # the last few workers that wait look idle too
             pids = usage.family(self._process.pid)
         self._stopped = pids
         _signal(pids, signal.SIGSTOP)
