@@ -110,7 +110,8 @@ def _like(theirs: Any, **changes: Any) -> DataLoader[Any]:
     arguments = {name: getattr(theirs, name) for name in names} | changes
     if not arguments["num_workers"]:
         arguments.update(prefetch_factor=None, persistent_workers=False, multiprocessing_context=None)
-    ours: DataLoader[Any] = (_Skipping if _is_skipping(theirs._index_sampler) else DataLoader)(**arguments)
+    skips = _is_skipping(theirs.batch_sampler) or _is_skipping(theirs.sampler)
+    ours: DataLoader[Any] = (_Skipping if skips else DataLoader)(**arguments)
     ours._warns_of_accelerate = False
     return ours
 

@@ -144,8 +144,8 @@ def _for_another_rank(state: dict[str, Any]) -> None:
     if "workers" in state["position"]:
         log(
             WARNING,
-            f"The iterable dataset goes on from the position of rank {state['rank']}, which cannot be checked "
-            "here. If its own state or its random order differs by rank, save and load each rank's state",
+            f"The iterable dataset goes on from the position of rank {state['rank']}, which cannot be "
+            "checked here. If its state or its random order differs by rank, save and load each rank's own",
         )
 
 
