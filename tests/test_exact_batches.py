@@ -109,6 +109,7 @@ def test_torch_tensors_of_different_types_keep_their_values():
     batch = only(source([torch.tensor(2**24 + 1), torch.tensor(0.5)]).batch(2))
     assert (batch.dtype, batch.tolist()) == (torch.float64, [2**24 + 1, 0.5])
     assert only(source([torch.tensor(2), torch.tensor(0.5)]).batch(2)).dtype == torch.float32
+    assert only(slices([[torch.tensor(1), torch.tensor(2)]])).dtype == np.int64
 
 
 def test_nullable_integers_are_not_rounded():
@@ -236,6 +237,16 @@ def test_a_mask_is_kept_on_every_path(shape):
         assert only(dataset).tolist() == data.tolist()
     with slices(data).batch(6).create_arrow_iterator() as batches:
         assert next(batches)["x"].to_pylist() == data.tolist()
+
+
+@pytest.mark.filterwarnings("ignore:overflow encountered in cast")
+@pytest.mark.parametrize("dtype", ["u1", "i1", "f2", "?", "U1", "M8[D]", "O"])
+@pytest.mark.parametrize("shape", [(4,), (2, 2)])
+def test_a_mask_is_kept_whatever_the_type(dtype, shape):
+    """NumPy's default fill value does not fit the small types."""
+    data = np.ma.MaskedArray(np.arange(4).astype(dtype), [0, 1, 0, 0]).reshape(shape)
+    batch = only(slices(data).batch(4))
+    assert (batch.dtype, batch.tolist()) == (data.dtype, data.tolist())
 
 
 def test_padding_is_not_masked():

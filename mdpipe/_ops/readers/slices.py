@@ -14,7 +14,7 @@ from mdpipe._ops.readers.files import digest
 from mdpipe._ops.readers.packed import Packed
 from mdpipe._ops.stacking import stack
 from mdpipe._transport.builder import as_array
-from mdpipe._transport.promotion import is_masked, masked_rows
+from mdpipe._transport.promotion import is_masked, leaves, masked_rows
 
 _FINGERPRINT_BYTES = 2**24
 
@@ -93,6 +93,20 @@ class _Objects:
         return digest([_outline(each) for each in self._values[:: 1 + len(self._values) // 1024]])
 
 
+def _row_array(row: Any) -> NDArray[Any] | None:
+    """`as_array`, which here also takes a list of a framework's tensors that have one dtype."""
+    array = as_array(row)
+    if array is not None:
+        return array
+    members = leaves(row)
+    dtypes = {getattr(each, "dtype", None) for each in members}
+    return (
+        np.asarray(row)
+        if len(dtypes) == 1 and None not in dtypes and not any(map(is_masked, members))
+        else None
+    )
+
+
 def _stacked(values: Sequence[Any], types: set[type]) -> NDArray[Any] | None:
     """The rows as one array, if that changes no row's type."""
     try:
@@ -100,9 +114,9 @@ def _stacked(values: Sequence[Any], types: set[type]) -> NDArray[Any] | None:
             return np.array(values, dtype=np.int64 if types == {int} else None)
         if not all(each in (list, np.ndarray) or issubclass(each, np.number | np.bool_) for each in types):
             return None
-    except OverflowError:
+        rows: list[Any] = [_row_array(each) for each in values]
+    except (OverflowError, ValueError):
         return None
-    rows: list[Any] = [as_array(each) for each in values]
     if any(row is None for row in rows):
         return None
     alike = len({(row.shape, row.dtype) for row in rows}) == 1
