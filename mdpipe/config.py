@@ -63,10 +63,12 @@ def _local_ranks() -> int:
 
 def _snapshot() -> Settings:
     log.asked_level()  # a bad MDPIPE_LOG is refused before anything starts
+    local_ranks = _local_ranks()
     return replace(
         _settings,
         autotune=get_enable_autotune(),
-        local_ranks=_local_ranks(),
+        local_ranks=local_ranks,
+        host_cores=ranks.host_cores() if local_ranks > 1 else 0,
         portable=_switch("MDPIPE_PORTABLE") or not segment.HAS_MEMFD,
     )
 

@@ -12,6 +12,7 @@ from support import rows_of
 import mdpipe as ds
 from mdpipe import transforms, vision
 from mdpipe._transport import promotion
+from mdpipe.dataset._handoff import each_array
 
 BIG = 2**63
 
@@ -336,3 +337,32 @@ def test_nothing_that_a_collate_function_returns_is_dropped():
     assert collated(lambda a, b: {"k": "x"}, output_columns="all") == {"all": {"k": "x"}}
     with pytest.raises(RuntimeError, match="3 values for the 2 columns"):
         collated(lambda a, b: (a, b, a))
+
+
+def test_later_ops_can_name_the_columns_of_a_collate_function():
+    dataset = ds.NumpySlicesDataset({"a": [1, 2], "b": [3, 4]}, shuffle=False)
+    dataset = dataset.batch(2, collate_fn=lambda a, b: {"sum": np.add(a, b)})
+    assert dataset.get_col_names() == ["sum"]
+    assert only(dataset.map(lambda x: -x, "sum")).tolist() == [-4, -6]
+
+
+# Other ops
+
+
+def test_pack_keeps_values_and_masks():
+    rows = [np.array([1]), np.array([BIG + 1], "u8"), np.ma.masked_equal([2, 3], 3)]
+    assert only(source(rows).pack("x", 4)).tolist() == [1, BIG + 1, 2, None]
+
+
+def test_a_missing_row_goes_in_the_first_bucket():
+    assert only(source([None, [1]]).bucket_batch_by_length("x", [5], [2, 2])).tolist() == [[0], [1]]
+
+
+def test_column_types_do_not_wrap():
+    with pytest.raises(RuntimeError, match="do not fit in int32"):
+        rows_of(ds.GeneratorDataset([(np.int64(2**31),)], "x", column_types=[np.int32]))
+
+
+def test_a_framework_is_not_given_masked_values_as_data():
+    with pytest.raises(TypeError, match="filled"):
+        each_array({"x": masked((3,))}, np.array)

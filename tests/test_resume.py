@@ -337,8 +337,10 @@ def sample_pipeline():
     return ds.mix([first, second], [3, 1]).shuffle(5).pack("x", 4).batch(2)
 
 
-def test_a_version_1_state_still_opens(backend):
-    sample = json.loads(SAMPLE.read_text())
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_state_of_each_version_still_opens(backend, version):
+    sample = json.loads(SAMPLE.with_name(f"state_v{version}.json").read_text())
+    assert sample["state"]["version"] == version
     with sample_pipeline().create_tuple_iterator() as iterator:
         iterator.load_state_dict(sample["state"])
         assert [next(iterator)[0].tolist() for _ in sample["next"]] == sample["next"]

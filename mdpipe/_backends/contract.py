@@ -41,6 +41,10 @@ class Backend(ABC):
         """Replace the ops and all workers. `start` must follow."""
 
     @abstractmethod
+    def refresh(self) -> bool:
+        """Take the ops and settings anew if they have changed since the last call. If so, `start` must follow."""
+
+    @abstractmethod
     def end_epoch(self, epoch: int) -> None: ...
 
     @abstractmethod

@@ -40,9 +40,14 @@ class _Drawn:
 class Feeder:
     def __init__(self, feeds: dict[int, Feed]) -> None:
         """`feeds` goes by node number."""
-        self.waiting: list[tuple[Place, Sequence[int]]] = []  # asked for, in an epoch not yet begun
+        self.waiting: list[tuple[Place, Sequence[int]]] = []  # asked for, and not yet due
         self._feeds = feeds
         self._passes: dict[Place, _Drawn] = {}
+
+    def is_due(self, place: Place, units: Sequence[int], delivered: int) -> bool:
+        """A feed with a `lead`, whose items each make one row, is read no further ahead of the trainer."""
+        lead = getattr(self._feeds[place[0]], "lead", None)
+        return lead is None or units[0] <= delivered + lead
 
     def answer(self, place: Place, units: Sequence[int]) -> list[Any]:
         if place not in self._passes:

@@ -36,7 +36,7 @@ class InlineBackend(Backend):
         self.reship(ops)
 
     def refresh(self) -> bool:
-        """As `LocalBackend.refresh`. Only the ops that keep state are copies."""
+        """Only the ops that keep state are copies."""
         before = self._checksum
         self._checksum = [shipping.checksum([op]) for op in self._given if op.keeps_state()]
         if before is None or before == self._checksum:

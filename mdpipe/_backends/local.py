@@ -58,10 +58,6 @@ class LocalBackend(Backend):
         self._connect()  # workers start now, and read nothing until `start`
 
     def refresh(self) -> bool:
-        """Replace the workers if the ops or the trainer's settings have changed since the last call.
-
-        If so, it returns True, and `start` must follow.
-        """
         before, self._checksum = self._checksum, [shipping.checksum(self._ops)]
         if not before:
             self._snapshot = self._snapshot or snapshot.take()

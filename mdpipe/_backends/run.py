@@ -243,7 +243,7 @@ class Run:
         if self._feeder.waiting:
             asked, self._feeder.waiting = self._feeder.waiting, []
             for place, units in asked:
-                if place[1][0] > self._reading:
+                if place[1][0] > self._reading or not self._feeder.is_due(place, units, self.step):
                     self._feeder.waiting.append((place, units))
                 else:
                     self.backend.supply(place, self._feeder.answer(place, units))
@@ -328,6 +328,11 @@ class Run:
     def reship(self, ops: Sequence[Any]) -> None:
         """Replace the ops and all workers. `move_to` must follow."""
         self.guarded(lambda: self.backend.reship(ops))
+
+    def refresh(self) -> None:
+        """At the start of an epoch: let the workers see the user's objects as they are now."""
+        if self.guarded(self.backend.refresh):
+            self.move_to(Cursor(self.seed, self.epoch, 0, {}), self._at.origin)
 
     def resize(self, name: str, workers: int | None, depth: int | None) -> None:
         self.guarded(lambda: self.backend.resize(name, workers, depth))

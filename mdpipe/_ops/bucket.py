@@ -45,7 +45,7 @@ class BucketOp(BufferedBatchOp):
         state.job.at = row.key
         values = [row.value(name) for name in self.columns]
         if self.measure is None:
-            return bisect_right(self.boundaries, len(values[0]))
+            return bisect_right(self.boundaries, 0 if values[0] is None else len(values[0]))
         state.job.enter(combine(row.key[0], *state.job.node.salt), row.key[3], self._seeder)
         views = [value.view() if isinstance(value, np.ndarray) else value for value in values]
         for view in views:

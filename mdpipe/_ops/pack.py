@@ -12,6 +12,7 @@ from mdpipe._ops.draws import combine
 from mdpipe._ops.job import Fatal, Sink
 from mdpipe._ops.op import Length
 from mdpipe._ops.sequencing import Arrangement, Pass, Row, SequenceOp, unknown_length
+from mdpipe._transport import promotion
 
 
 @dataclass(eq=False)
@@ -56,4 +57,4 @@ class PackOp(SequenceOp):
                 room -= len(piece)
             start = 0
         key = rows[0].key
-        sink.add((key[0] ^ combine(mark), *key[1:]), (self.column,), (np.concatenate(pieces),))
+        sink.add((key[0] ^ combine(mark), *key[1:]), (self.column,), (promotion.concatenate(pieces),))

@@ -17,6 +17,7 @@ from mdpipe._ops.job import Job, Partial, as_row
 from mdpipe._ops.op import Length, Op
 from mdpipe._ops.order import Selection
 from mdpipe._ops.seeding import Seeder
+from mdpipe._transport import promotion
 from mdpipe._transport.block import Block
 
 
@@ -30,7 +31,7 @@ def source_keys(job: Job, positions: NDArray[np.int64], indices: NDArray[np.int6
 
 
 def cast_row(row: Any, names: Sequence[str], types: Sequence[np.dtype[Any]]) -> tuple[Any, ...]:
-    return tuple(np.asarray(value, dtype) for value, dtype in zip(as_row(row, names), types))
+    return tuple(promotion.cast(value, dtype) for value, dtype in zip(as_row(row, names), types))
 
 
 @dataclass(eq=False)

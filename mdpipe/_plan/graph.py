@@ -55,6 +55,7 @@ class Settings:
     memory_budget: int | None = None
     ordered: bool = True
     local_ranks: int = 1
+    host_cores: int = 0  # of all local ranks, which only the trainer can find out; 0: not known
     portable: bool = False
     cluster: tuple[str, str] | None = None  # Ray's address, and its runtime_env as JSON
     chunk_units: int | None = None  # fixed, for tests and benchmarks; None follows the cost of a row

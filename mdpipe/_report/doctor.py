@@ -39,9 +39,7 @@ def examine(version: str, portable: bool) -> Iterator[Finding]:
     delays = os.path.exists("/proc/self/schedstat")
     yield Finding("Waits for a core", "measured" if delays else "estimated: there is no schedstat in /proc")
     yield from _packages()
-    regions = (
-        "by region" if turbojpeg.library() else "from the top; libjpeg-turbo 3.1 or later would be faster"
-    )
+    regions = "by region" if turbojpeg.library() else "whole; libjpeg-turbo 3.1 or later would be faster"
     yield Finding("JPEG crops", f"decoded {regions}")
     switches = sorted(f"{name}={value}" for name, value in os.environ.items() if name.startswith("MDPIPE_"))
     yield Finding("Environment", " ".join(switches) or "no MDPIPE_ variable is set")

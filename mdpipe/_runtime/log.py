@@ -37,7 +37,7 @@ def _to_stderr(line: str) -> None:
     if (stream := sys.stderr) is None:
         return
     with suppress(OSError, ValueError):  # a broken pipe, or closed
-        if stream is sys.__stderr__:
+        if sys.__stderr__ is not None and stream is sys.__stderr__:
             stream.flush()
             # Past the buffer: a line left in it would make the exit status 120.
             os.write(stream.fileno(), line.encode(stream.encoding, "backslashreplace"))

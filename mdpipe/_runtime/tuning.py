@@ -34,7 +34,9 @@ class Tuning:
         send: Callable[[Any], None],
     ) -> None:
         self.tuner = Tuner(settings.policy, settings.cadence, settings.autotune)
-        self.total = limits.detect(settings.cpu_budget, settings.memory_budget, settings.local_ranks)
+        self.total = limits.detect(
+            settings.cpu_budget, settings.memory_budget, settings.local_ranks, host_cores=settings.host_cores
+        )
         self.budget = self.total
         self.dispatcher = dispatcher
         self.profiled = False

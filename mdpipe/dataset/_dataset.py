@@ -165,6 +165,8 @@ class Dataset(Readable):
             per_batch_map=collator.per_batch_map, collate_fn=collator.collate_fn, pad_info=collator.pad_info
         )
         columns = _nodes.columns_after(self._node, collator.inputs or self._node.columns, collator.outputs)
+        if collator.collate_fn and collator.names_its_columns and len(collator.inputs or columns or ()) > 1:
+            columns = None  # known only from what it returns
         if callable(size):
             varying = VariableBatchOp(size, drop_remainder, collator)
             return self._then(Kind.SEQUENCE, "BatchOp", varying, params, columns=columns, batches=True)

@@ -13,6 +13,7 @@ from mdpipe._backends.run import Position
 from mdpipe._metrics.stats import Stats
 from mdpipe._plan.checks import check_bool, check_int
 from mdpipe._plan.graph import MAX_DEPTH
+from mdpipe._transport import promotion
 from mdpipe.dataset._dataset import Dataset
 from mdpipe.dataset._iterator import Iterator
 
@@ -25,6 +26,8 @@ Send = Callable[[Any], Callable[[], Any]]
 
 def each_array(value: Any, convert: Callable[[Any], Any], *also: type) -> Any:
     """The same lists, tuples and dicts, with numeric arrays and values of the types `also` converted."""
+    if promotion.is_masked(value) and np.ma.is_masked(value):
+        raise TypeError("a tensor cannot keep a masked array's mask; map x.filled(value) first")
     if isinstance(value, np.ndarray | np.generic):
         return convert(np.asarray(value)) if value.dtype.kind in "biufc" else value
     if isinstance(value, dict):

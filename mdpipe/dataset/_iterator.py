@@ -38,7 +38,7 @@ class Iterator(Generic[_T]):
         closes_itself: bool = True,
     ) -> None:
         self._steps = None if quiet else _tree.steps_per_epoch(root)
-        if not quiet and not self._steps:
+        if not quiet:
             _ranks.warn_of_unequal_steps(root, settings)
         root = _tree.with_steps_per_epoch(root)
         self._epochs = epochs

@@ -11,12 +11,8 @@ from typing import Any, TypeVar
 import numpy as np
 
 from mdpipe import config
-from mdpipe._backends.inline import InlineBackend
-from mdpipe._backends.local import LocalBackend
-from mdpipe._backends.run import Run
 from mdpipe._ops.op import ENDLESS
 from mdpipe._plan.checks import check_bool, check_int, check_names
-from mdpipe._plan.cursor import Cursor
 from mdpipe._plan.graph import Kind, Node, Settings
 from mdpipe._runtime.log import log
 from mdpipe.dataset import _nodes, _tree
@@ -102,7 +98,7 @@ class Readable:
             rows = self._iterate(self._node, -1, True, _tensors)
         del resting
         rows.set_epoch(self._loops)
-        _refresh(rows._run)
+        rows._run.refresh()
         self._loops += 1
         try:
             for row in rows:  # noqa: UP028 (`yield from` would close the iterator after a break)
@@ -185,11 +181,6 @@ class Readable:
     def get_repeat_count(self) -> int:
         """The count given to the last `repeat`: 1 if there is none, and -1 for no end."""
         return next((n.count or -1 for n in self._spine() if n.kind is Kind.REPEAT and n.count != 1), 1)
-
-
-def _refresh(run: Run) -> None:
-    if isinstance(run.backend, LocalBackend | InlineBackend) and run.guarded(run.backend.refresh):
-        run.move_to(Cursor(run.seed, run.epoch, 0, {}), run.position().origin)
 
 
 def _is_batched(node: Node) -> bool:

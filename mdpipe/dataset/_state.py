@@ -14,7 +14,7 @@ from mdpipe._plan.cursor import Cursor
 from mdpipe._plan.graph import Node, Plan
 from mdpipe.dataset import _elastic, _tree
 
-VERSION = 1
+VERSION = 2  # version 1 is a subset of it
 
 
 def _digest(value: Any) -> str:
@@ -62,9 +62,9 @@ class StateFormat:
             raise TypeError(f"the state must be a dict from state_dict(), not {type(state).__name__}")
         if "version" not in state:
             raise ValueError('the state has no "version", so it is not from state_dict(), or is damaged')
-        if state["version"] != VERSION:
+        if state["version"] not in range(1, VERSION + 1):
             raise ValueError(
-                f"the state's version is {state['version']!r:.40}, and this mdpipe reads {VERSION}"
+                f"the state's version is {state['version']!r:.40}, and this mdpipe reads 1 to {VERSION}"
             )
         try:
             own = json.loads(json.dumps(dict(state)))

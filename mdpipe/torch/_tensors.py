@@ -32,7 +32,7 @@ class _ToCuda:
             "cuda", torch.cuda.current_device() if device.index is None else device.index
         )
         self._stream = torch.cuda.Stream(self._device)
-        self._thread = ThreadPoolExecutor(1, "mdpipe-copy")
+        self._thread = ThreadPoolExecutor(1, "mdpipe-copy", torch.set_num_threads, (1,))
 
     def _copy(self, batch: Any) -> tuple[Any, Any]:
         with torch.cuda.device(self._device), torch.cuda.stream(self._stream):

@@ -301,6 +301,16 @@ def test_a_sampler_that_changes_its_rule_is_read_about_as_far_ahead_as_in_torch(
     assert stale_batches(Rows(), Curriculum()) <= 16
 
 
+def test_a_slow_batch_does_not_let_the_sampler_run_ahead(tmp_path):
+    sampler = Curriculum()
+    drawn = (number for number, _ in enumerate(sampler))
+    batches = iter(DataLoader(Rows(gated(tmp_path / "open", 0)), sampler=drawn, num_workers=2, timeout=2))
+    with pytest.raises(RuntimeError, match="timed out"):
+        next(batches)
+    (tmp_path / "open").touch()
+    assert next(drawn, 400) <= 16
+
+
 def test_a_subclass_that_asks_for_an_iterator_gets_mdpipes():
     class Restarts(DataLoader):
         made = 0
