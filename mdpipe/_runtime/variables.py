@@ -55,6 +55,8 @@ _NOT_SINGLETONS = _PLAIN | {
     types.ModuleType,
     type,
     tuple,
+    frozenset,
+    bytes,
     functools.partial,
 }
 _NEVER_SETTINGS = (
@@ -239,16 +241,21 @@ class Describer:
             private = name[0] == "_" or "._" in name
             if package in FRAMEWORKS or package in MACHINERY:
                 self._own_code.add(id(scope))
-                if not private:
+                if not private or name == "__future__":
                     self._note_singletons(name, scope)
             if package not in MACHINERY and not (private and package in FRAMEWORKS):
                 found[name] = module
         return found
 
     def _note_singletons(self, module: str, scope: dict[str, Any]) -> None:
+        """Not the objects that it has only imported: finding one here would import this package too."""
+        package, stdlib = package_of(module), sys.stdlib_module_names
         for name, value in scope.copy().items():
             kind = type(value)
-            if kind not in _NOT_SINGLETONS and name[:2] not in ("_", "__"):
+            if kind in _NOT_SINGLETONS or str(name)[:2] in ("_", "__"):
+                continue
+            origin = package_of(str(kind.__module__))
+            if origin == package or kind in (dict, list, set, object) or {origin, package} <= stdlib:
                 self._singletons.setdefault(id(value), (module, name, value))
 
     def home_of(self, function: types.FunctionType) -> str | None:

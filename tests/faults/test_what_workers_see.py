@@ -13,7 +13,7 @@ import threading
 import numpy as np
 import pytest
 from fault_support import full_crew, kill, reported, take, template_of, trainer, values, warnings
-from support import first_column, numbers, rows_of, start_script
+from support import first_column, numbers, rows_of, run_script, start_script
 
 import mdpipe as ds
 
@@ -471,3 +471,14 @@ def test_torchs_own_state_stays_behind_and_cuda_started_by_an_import_is_reported
     found, rows, err = reported(tmp_path, source)
     assert (found, rows) == ([[False, True]], [0])
     assert err.startswith("second\n[WARNING] mdpipe: Workers cannot use CUDA")
+
+
+@slow
+def test_a_template_imports_no_framework_that_only_the_trainer_uses(tmp_path):
+    pytest.importorskip("torch")
+    (tmp_path / "aug.py").write_text(
+        "from __future__ import annotations\nimport sys, typing\nfrom os import environ\n"
+        "EMPTY, Size = frozenset(), typing.Optional[int]\nlook = lambda x: 'torch' in sys.modules\n"
+    )
+    source = "import aug\nreport(values(start(numbers(1).map(lambda x: aug.look(x)), num_epochs=1)))"
+    assert run_script(tmp_path, "import torch\n" + trainer(source)) == (0, "[[false]]\n", "")
