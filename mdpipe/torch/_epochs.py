@@ -19,7 +19,7 @@ from mdpipe._ops.job import Fatal
 from mdpipe._ops.seeding import global_generators_kept
 from mdpipe._plan.errors import Failure, Overdue, PipelineError
 from mdpipe.torch._errors import also_of_its_own_type
-from mdpipe.torch._generators import Generators, GlobalStates, restore_globals
+from mdpipe.torch._generators import Generators, GlobalStates, as_text, restore_globals
 from mdpipe.torch._parcels import LOST_STATE, Parcel
 from mdpipe.torch._pools import Pools, Shape
 from mdpipe.torch._positions import Indices, Snapshot, Streams, unpickled
@@ -152,7 +152,7 @@ class InProcess(_Epochs):
         self._begin(position, 0)
 
     def _resume_stream(self, replica: Replica, mark: Bookmark) -> None:
-        before = GlobalStates()
+        before = GlobalStates(exact=True)
         try:
             self._stream = Stream(self._recipe, replica, mark, in_trainer=True)
             self._stream.replay(self._stream.next)
@@ -161,7 +161,7 @@ class InProcess(_Epochs):
         # A replay only borrows the generators, except one that it found as the epoch first did.
         first = {name: state for _, states in reversed(mark.draws) for name, state in states.items()}
         restore_globals(
-            {name: old for name, old in before.drawn_from().items() if first.get(name, old) != old}
+            {name: old for name, old in as_text(before.drawn_from()).items() if first.get(name, old) != old}
         )
 
     def _next_data(self) -> Any:

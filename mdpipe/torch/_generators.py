@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import base64
+import ctypes
+import functools
 import json
 import random
 from collections.abc import Iterator, Mapping
@@ -14,7 +16,12 @@ import torch
 
 _KINDS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
 _MAX_NESTING = 8
-_GLOBAL = {"torch": torch.default_generator, "random": random._inst, "numpy": np.random.mtrand._rand}
+_MT19937_BYTES = 625 * 4  # its words, and its place among them
+_GLOBAL: dict[str, Any] = {
+    "torch": torch.default_generator,
+    "random": random._inst,
+    "numpy": np.random.mtrand._rand,
+}
 
 States = dict[str, str]
 
@@ -34,6 +41,22 @@ def _comparable(state: Any) -> Any:
     if isinstance(state, dict):
         return {name: _comparable(each) for name, each in state.items()}
     return memoryview(state) if isinstance(state, np.ndarray) else state  # type: ignore[arg-type,unused-ignore]
+
+
+@functools.lru_cache(maxsize=1)
+def _numpy_state(memory: bytes) -> Any:
+    return _raw(_GLOBAL["numpy"])
+
+
+def _raw_global(name: str) -> Any:
+    """NumPy is slow to give its state, so it is asked only when its memory has changed."""
+    if name == "numpy" and type(bits := _GLOBAL["numpy"]._bit_generator) is np.random.MT19937:
+        return _numpy_state(ctypes.string_at(bits.ctypes.state_address, _MT19937_BYTES))
+    return _raw(_GLOBAL[name])
+
+
+def as_text(states: Mapping[str, Any]) -> States:
+    return {name: state if isinstance(state, str) else _text(state) for name, state in states.items()}
 
 
 def _text(raw: Any) -> str:
@@ -57,18 +80,22 @@ def _set_state(generator: Any, text: str) -> None:
 class GlobalStates:
     """Python's, NumPy's and torch's generators, as they are when this is made."""
 
-    def __init__(self) -> None:
-        self._raw = {name: _raw(generator) for name, generator in _GLOBAL.items()}
+    def __init__(self, exact: bool = False) -> None:
+        """Unless `exact`, it can miss that NumPy has used up a spare normal number and drawn nothing else."""
+        if exact:
+            _numpy_state.cache_clear()
+        self._raw = {name: _raw_global(name) for name in _GLOBAL}
 
-    def drawn_from(self) -> States:
-        """The earlier states of those that have changed since."""
-        return {name: _text(raw) for name, raw in self._raw.items() if raw != _raw(_GLOBAL[name])}
+    def drawn_from(self) -> dict[str, Any]:
+        """The earlier states of those that have changed since, for `as_text`."""
+        return {name: raw for name, raw in self._raw.items() if raw != _raw_global(name)}
 
 
-def restore_globals(states: Mapping[str, str]) -> None:
-    for name, generator in _GLOBAL.items():
-        if name in states:
-            _set_state(generator, states[name])
+def restore_globals(states: Mapping[str, Any]) -> None:
+    for name, text in as_text(states).items():
+        if name in _GLOBAL:
+            _set_state(_GLOBAL[name], text)
+            _numpy_state.cache_clear()  # its spare normal number lies outside that memory
 
 
 def samplers_of(loader: Any) -> Iterator[Any]:
@@ -119,6 +146,6 @@ class Generators:
     @contextmanager
     def recording(self, into: list[States]) -> Iterator[None]:
         """Appends what it takes to draw the same again."""
-        own, shared = self.own_states(), GlobalStates()
+        own, shared = self.own_states(), GlobalStates(exact=True)
         yield
-        into.append(own | shared.drawn_from())
+        into.append(own | as_text(shared.drawn_from()))

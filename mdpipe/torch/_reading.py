@@ -18,7 +18,7 @@ from torch.utils.data import IterableDataset, default_collate
 from mdpipe._ops import replay
 from mdpipe._ops.job import Fatal
 from mdpipe._runtime.log import log
-from mdpipe.torch._generators import GlobalStates, States, restore_globals
+from mdpipe.torch._generators import GlobalStates, restore_globals
 
 _MAX_DEPTH = 12
 _SAMPLE_LEAVES = 32
@@ -174,19 +174,21 @@ class Stream:
         self._recipe = recipe
         self._replica = replica
         self._mark = mark
-        self._draws: dict[int, States] = dict(mark.draws)
+        self._draws: dict[int, dict[str, Any]] = dict(mark.draws)
         self._resumed = bool(mark.state)
         self._first = True
         if not mark.state or mark.ended:
             replica.carry_over(mark.state or mark.earlier)
         restore_globals(self._draws.get(_OPENING, {}))
-        before = GlobalStates()
+        before = GlobalStates(exact=True)
         self._items: Any = iter(()) if mark.ended else replica.open(mark.state or {})
         dataset = recipe.dataset
         holders = (
             {"both": dataset} if self._items is dataset else {"dataset": dataset, "iterator": self._items}
         )
-        self._holders = {name: holder for name, holder in holders.items() if has_state(holder)}
+        self._holders: dict[str, Any] = {
+            name: holder for name, holder in holders.items() if has_state(holder)
+        }
         # The trainer draws from the global generators too, so a replay needs to be given their states.
         self._records_draws = in_trainer and not self._holders
         if self._records_draws and (drawn := before.drawn_from()):

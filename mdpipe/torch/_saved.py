@@ -14,7 +14,7 @@ from torch.utils.data import IterableDataset, dataloader
 from mdpipe._runtime.log import log
 from mdpipe.torch._counts import Auto
 from mdpipe.torch._epochs import Start, batch_size_of
-from mdpipe.torch._generators import Generators
+from mdpipe.torch._generators import Generators, as_text
 from mdpipe.torch._positions import Snapshot, length_of, stateful_sampler, unpickled
 from mdpipe.torch._reading import Bookmark, has_state
 
@@ -54,6 +54,11 @@ def _own(state: Any) -> Any:
     return state
 
 
+def _plain(mark: Bookmark) -> dict[str, Any]:
+    draws = [[number, as_text(states)] for number, states in mark.draws]
+    return mark._replace(state=_own(mark.state), draws=draws)._asdict()
+
+
 def write(loader: Any, at: Snapshot | None) -> dict[str, Any]:
     """It reads the loader's objects only where `next` does not change them."""
     state: dict[str, Any] = dict.fromkeys(_FIELDS)
@@ -61,8 +66,7 @@ def write(loader: Any, at: Snapshot | None) -> dict[str, Any]:
     streams = isinstance(loader.dataset, IterableDataset)
     marks = [unpickled(mark) for mark in at.position.get("workers", ())] if at else []
     if at is not None and not at.finished:
-        workers = [mark._replace(state=_own(mark.state), draws=list(mark.draws))._asdict() for mark in marks]
-        state["position"] = at.position | ({"workers": workers} if streams else {})
+        state["position"] = at.position | ({"workers": [_plain(mark) for mark in marks]} if streams else {})
     elif (sampler := stateful_sampler(loader._index_sampler)) is not None:
         state["sampler"] = sampler.state_dict()
     elif loader.persistent_workers and any(mark.state or mark.earlier for mark in marks):

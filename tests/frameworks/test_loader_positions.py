@@ -8,6 +8,7 @@ import sys
 import threading
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 pytest.importorskip("torch")
@@ -170,16 +171,17 @@ def test_a_stream_that_does_not_repeat_itself_is_an_error(place, row):
 @pytest.mark.parametrize("place", [HERE, {"num_workers": 1}], ids=["here", "workers"])
 def test_a_stream_that_draws_from_the_global_generators_resumes(place):
     def make():
-        dataset = Shuffles(lambda: random, lambda i: (i, torch.rand(()).item()))
+        dataset = Shuffles(lambda: random, lambda i: (i, torch.rand(()).item(), np.random.randn()))
         return DataLoader(dataset, 500, collate_fn=lambda rows: (rows, torch.rand(()).item()), **place)
 
     loader = make()
     batches = iter(loader)
     for _ in range(3):
-        next(batches), torch.rand(()), random.random()  # as a model's dropout would
-    state, generator = loader.state_dict(), torch.get_rng_state()
+        next(batches), torch.rand(()), random.random(), np.random.rand()  # as a model's dropout would
+    state, of_torch, of_numpy = loader.state_dict(), torch.get_rng_state(), np.random.get_state()
     rest = list(batches)
-    torch.set_rng_state(generator)
+    torch.set_rng_state(of_torch)
+    np.random.set_state(of_numpy)
     assert list(resumed(make, state)) == rest
 
 
