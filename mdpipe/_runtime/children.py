@@ -34,6 +34,14 @@ def worker_environment(trainers: Mapping[str, str]) -> dict[str, str]:
     }
 
 
+def working_folder() -> str | None:
+    """None once it has been deleted."""
+    try:
+        return os.getcwd()
+    except FileNotFoundError:
+        return None
+
+
 def import_paths() -> list[str]:
     """`sys.path`, made absolute, and where mdpipe is."""
     paths = []
@@ -81,6 +89,7 @@ class Child:
         popen = subprocess.Popen(
             [sys.executable, "-u", "-c", boot, *map(str, sys.argv or [""])],
             stdin=subprocess.DEVNULL,
+            cwd=None if working_folder() else "/",  # Python may fail to start in a deleted folder
             pass_fds=fds,
             env=worker_environment(environment),
             start_new_session=own_session,

@@ -8,6 +8,7 @@ import os
 import pickle
 import random
 import sys
+import tempfile
 import threading
 import time
 import types
@@ -188,7 +189,11 @@ class Restorer:
         for name, level in snapshot.log_levels.items():
             logging.getLogger(name).setLevel(level)
         try:
-            os.chdir(snapshot.folder or ".")
+            if snapshot.folder is not None:
+                os.chdir(snapshot.folder)
+            else:  # as in the trainer, a relative path leads nowhere
+                with tempfile.TemporaryDirectory() as deleted:
+                    os.chdir(deleted)
         except OSError as error:
             self._warn(f"Workers cannot enter the folder in which the iterator was made: {error}")
 

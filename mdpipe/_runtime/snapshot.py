@@ -16,7 +16,7 @@ from typing import Any
 import psutil
 
 from mdpipe._runtime import switches, variables
-from mdpipe._runtime.children import import_paths
+from mdpipe._runtime.children import import_paths, working_folder
 from mdpipe._runtime.state import Snapshot, Source, stamp_of
 
 _CLOCK_SLACK_S = 2.0  # a process's start is known only to the second
@@ -110,13 +110,9 @@ def take() -> Snapshot:
         if variables.package_of(name) not in sys.stdlib_module_names
         and (source := _source(name, module, started_s))
     }
-    try:
-        folder = os.getcwd()
-    except FileNotFoundError:
-        folder = None
     return Snapshot(
         pid=os.getpid(),
-        folder=folder,
+        folder=working_folder(),
         paths=import_paths(),
         argv=list(map(str, sys.argv)),
         environment=dict(os.environ),
