@@ -49,6 +49,7 @@ def ensure(root: Path, name: str, wanted: tuple[str, ...] = ()) -> str:
 def variables(tree: Path = REPOSITORY) -> dict[str, str]:
     """For every process: mdpipe comes from `tree`, with no switch set."""
     inherited = {name: value for name, value in os.environ.items() if not name.startswith("MDPIPE_")}
+    inherited.pop("PYTHONDONTWRITEBYTECODE", None)  # or compiling would be timed with each first batch
     kept = {name: os.environ[name] for name in ("MDPIPE_BENCH_ENVS", "MDPIPE_LOG") if name in os.environ}
     path = os.pathsep.join([str(REPOSITORY / "scripts"), str(tree)])
     return {**inherited, **kept, "PYTHONPATH": path}

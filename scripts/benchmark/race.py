@@ -84,6 +84,8 @@ class Race:
 
     def run(self, samples: Path, allowed_s: float) -> None:
         self._began_s, self._samples = time.perf_counter(), samples
+        for loader in self.loaders:
+            self._log(loader).unlink(missing_ok=True)
         self._sweep()
         if self.chosen.sweep == "only":
             return
@@ -102,8 +104,11 @@ class Race:
     def _say(self, text: str) -> None:
         print(f"{self.name}, {time.perf_counter() - self._began_s:3.0f} s: {text}", flush=True)
 
+    def _log(self, loader: str) -> Path:
+        return self.chosen.envs / "logs" / f"{self.name}-{loader}.log"
+
     def _start(self, loader: str) -> Contestant:
-        log = self.chosen.envs / "logs" / f"{self.name}-{loader}.log"
+        log = self._log(loader)
         log.parent.mkdir(exist_ok=True)
         tree = self.chosen.baseline if loader == "baseline" else environments.REPOSITORY
         self._started.append(Contestant(self.workload.loader(loader), self.chosen.envs, log, tree))

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import argparse
+import compileall
 import contextlib
-import shutil
 import signal
 import sys
 import tempfile
@@ -40,14 +40,14 @@ def main(chosen: argparse.Namespace) -> int:
     races = [race for race in races if race.loaders]
     for name in sorted({race.workload.loader(each).environment for race in races for each in race.loaders}):
         environments.ensure(chosen.envs, name)
+    for tree in filter(None, (environments.REPOSITORY, chosen.baseline)):
+        compileall.compile_dir(tree / "mdpipe", quiet=1)  # as pip has done for the peers
     if chosen.prepare:
         return 0
     # Refuse a damaged file before measuring, not after.
     store.load(results)
     pages.around(chosen.out / "benchmarks.md", "results")
     pages.around(readme, "speed")
-    if races:
-        shutil.rmtree(chosen.envs / "logs", ignore_errors=True)
     began, failed, compared = time.perf_counter(), [], {}
     try:
         for number, race in enumerate(races):
