@@ -51,6 +51,10 @@ def log_relayed(payload: bytes, said: set[str]) -> None:
     if not isinstance(content, str):
         fields, written = content
         record = logging.makeLogRecord(fields)
+        if record.name == logger.name:  # every worker of a pool finds the same things to warn of
+            if record.getMessage() in said:
+                return
+            said.add(record.getMessage())
         target = logging.getLogger(record.name)
         if not written or target.hasHandlers():
             target.handle(record)

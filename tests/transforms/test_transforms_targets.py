@@ -62,8 +62,7 @@ def test_a_right_use_is_quiet(caplog, transform, columns):
     assert not caplog.records
 
 
-def test_a_pipeline_warns_once_though_its_first_masks_are_blank(caplog):
-    ds.config.set_debug_mode(True)
+def test_a_pipeline_warns_once_though_its_first_masks_are_blank(backend, caplog):
     rows = ds.GeneratorDataset([(IMAGE, MASK * (n >= 100)) for n in range(200)], ["x", "y"], shuffle=False)
     rows_of(rows.map(v.RandomResizedCrop(16), ["x", "y"]))
     assert caplog.text.count("input column 2 looks like a mask") == 1
