@@ -18,7 +18,10 @@ from mdpipe._ops.kernels import turbojpeg
 from mdpipe._runtime import limits, ranks
 from mdpipe._transport import segment
 
-_REQUIRED = ("cloudpickle", "multiprocess", "numpy", "psutil", "pyarrow", "simplejpeg", "tqdm")
+_REQUIRED = (
+    "charset-normalizer", "cloudpickle", "multiprocess", "numpy", "psutil", "pyarrow", "simplejpeg",
+    "threadpoolctl", "tqdm", "xopen",
+)  # fmt: skip
 _OPENCV = tuple(f"opencv{part}-python{end}" for part in ("", "-contrib") for end in ("-headless", ""))
 _OPTIONAL = ("pillow", "torch", "torchvision", "jax", "datasets", "ray", "mindspore")
 _PROBE_BYTES = 1 << 20
