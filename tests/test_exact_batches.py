@@ -270,6 +270,14 @@ def test_a_mask_moves_with_its_pixels(dtype):
 # Arrow's types
 
 
+def test_an_int96_date_just_past_the_range_of_nanoseconds_is_kept(tmp_path):
+    late = datetime.datetime(2553, 7, 23, 2, 38, 38, 709557)  # in nanoseconds, it wraps round to 1969
+    parquet.write_table(
+        pa.table({"at": [late]}), tmp_path / "a.parquet", use_deprecated_int96_timestamps=True
+    )
+    assert rows_of(ds.ParquetDataset(tmp_path))[0][0].item() == late
+
+
 def test_int96_timestamps_keep_their_range_and_their_nanoseconds(tmp_path):
     far, near = datetime.datetime(9999, 12, 31), datetime.datetime(1969, 1, 2, 3, 4, 5, 6)
     columns = {

@@ -57,7 +57,10 @@ def fits(array: Array, dtype: np.dtype[Any]) -> bool:
     if array.dtype == dtype or not array.size:
         return True
     if array.dtype.kind in "mM":
-        return bool(np.array_equal(array.astype(dtype).astype(array.dtype), array, equal_nan=True))
+        try:
+            return bool(np.array_equal(array.astype(dtype).astype(array.dtype), array, equal_nan=True))
+        except OverflowError:  # an older NumPy wraps round instead
+            return False
     if array.dtype.kind not in "iu":
         return True
     low, high = int(array.min()), int(array.max())

@@ -40,7 +40,9 @@ def _lists(array: Any) -> Values:
     items = array.flatten()
     flat = to_values(items)
     rows = len(array) - array.null_count
-    if not _is.is_fixed_size_list(array.type):
+    if not hasattr(array, "value_lengths"):  # a list view, in pyarrow 16
+        lengths = list(itertools.compress(array.sizes.to_pylist(), _validity(array)))
+    elif not _is.is_fixed_size_list(array.type):
         lengths = array.value_lengths().drop_null().to_numpy().tolist()
     elif isinstance(flat, np.ndarray):
         return flat.reshape(rows, array.type.list_size, *flat.shape[1:])
@@ -60,6 +62,14 @@ def _structs(array: Any) -> Values:
     names, fields = [field.name for field in array.type], [to_values(field) for field in array.flatten()]
     rows = [dict(zip(names, row)) for row in zip(*fields)] if names else [{} for _ in range(len(array))]
     return list(itertools.compress(rows, _validity(array))) if array.null_count else rows
+
+
+def _maps(array: Any) -> Values:
+    try:
+        return list(array.to_pylist())
+    except ValueError:  # without pandas, pyarrow has no Python type for nanoseconds
+        pairs = array.cast(pa.list_(pa.struct([array.type.key_field, array.type.item_field])))
+        return [row and [tuple(pair.values()) for pair in row] for row in to_values(pairs)]
 
 
 def _validity(array: Any) -> list[bool]:
@@ -102,6 +112,8 @@ def to_values(array: Any) -> Values:
         return list(array.to_numpy(zero_copy_only=False))
     if kind == pa.time64("ns"):
         return _times(array)
+    if _is.is_map(kind):
+        return _maps(array)
     present: Values
     if any(test(kind) for test in _FLAT):
         present = np.array((array.drop_null() if array.null_count else array).to_numpy(zero_copy_only=False))
@@ -117,6 +129,16 @@ def to_values(array: Any) -> Values:
     return [next(values) if valid else None for valid in _validity(array)]
 
 
+def _before_1970(fine: Any, coarse: Any) -> Any:
+    """Old pyarrow wrote such dates with a negative time of day, which in microseconds reads 2**64 ns late.
+
+    A real date that late, in whole microseconds, is told apart by the last three digits of its wrapped value.
+    """
+    ns, us = fine.astype(np.int64), coarse.astype(np.int64)
+    late = (ns < 0) & (abs(us - ns // 1000 - 2**64 // 1000) <= 1) & (ns % 1000 != -(2**64) % 1000)
+    return np.where(late, fine.astype(coarse.dtype), coarse)[()]
+
+
 def without_wrapping(nanoseconds: Any, microseconds: Any, is_column: bool = True) -> Any:
     """From values read in both units: each in nanoseconds, unless that overflowed.
 
@@ -125,8 +147,13 @@ def without_wrapping(nanoseconds: Any, microseconds: Any, is_column: bool = True
     fine, coarse = nanoseconds, microseconds
     if isinstance(fine, dict):
         return {key: without_wrapping(fine[key], coarse[key], False) for key in fine}
+    if isinstance(fine, np.datetime64):
+        coarse = np.datetime64(coarse)  # in a map, it is a datetime
     if isinstance(fine, np.ndarray | np.generic):
-        if fine.dtype == coarse.dtype or np.array_equal(fine.astype(coarse.dtype), coarse):
+        if fine.dtype == coarse.dtype:
+            return fine
+        coarse = _before_1970(fine, coarse)
+        if np.array_equal(fine.astype(coarse.dtype), coarse):
             return fine
         if not is_column:
             return coarse
