@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import typing as _typing
 
-from mdpipe._plan import lazy as _lazy
+from mdpipe._util import lazy as _lazy
 
 __version__ = "0.1.0"
 
@@ -12,7 +12,7 @@ __version__ = "0.1.0"
 _HOMES = {
     "_metrics.stats": "BadRow OpStats Stats",
     "_ops.batching": "BatchInfo",
-    "_ops.draws": "rng",
+    "_seeding.draws": "rng",
     "_plan.errors": "PipelineError",
     "config": "ErrorSamplesMode",
     "dataset": "Dataset EpochResult Iterator TrainResult deserialize mix serialize train zip",
@@ -33,8 +33,8 @@ if _typing.TYPE_CHECKING:
     from mdpipe._metrics.stats import OpStats as OpStats
     from mdpipe._metrics.stats import Stats as Stats
     from mdpipe._ops.batching import BatchInfo as BatchInfo
-    from mdpipe._ops.draws import rng as rng
     from mdpipe._plan.errors import PipelineError as PipelineError
+    from mdpipe._seeding.draws import rng as rng
     from mdpipe.config import ErrorSamplesMode as ErrorSamplesMode
     from mdpipe.dataset import *  # noqa: F403
     from mdpipe.profiler import Profiler as Profiler

@@ -8,11 +8,11 @@ from dataclasses import replace
 from logging import WARNING
 from typing import TYPE_CHECKING, Any
 
-from mdpipe._ops import draws
-from mdpipe._plan.checks import check_bool, check_choice, check_int, check_number
-from mdpipe._plan.graph import MAX_DEPTH, MAX_WORKERS, Settings
+from mdpipe._plan.settings import MAX_DEPTH, MAX_WORKERS, Settings
 from mdpipe._runtime import log, ranks
-from mdpipe._transport import segment
+from mdpipe._seeding import draws
+from mdpipe._shm import segment
+from mdpipe._util.checks import check_bool, check_choice, check_int, check_number
 
 if TYPE_CHECKING:
     from mdpipe._tune import saved

@@ -39,7 +39,7 @@ class _Source:
         return self
 
 
-class _Epochs:
+class _ModelFeed:
     """As MindSpore's iterators: after the end of one epoch, the next call begins another."""
 
     def __init__(self, source: _Source, convert: Callable[[Any], Any]) -> None:
@@ -47,7 +47,7 @@ class _Epochs:
         self._convert = convert
         self._rows: Iterator[Any] | None = None
 
-    def __iter__(self) -> _Epochs:
+    def __iter__(self) -> _ModelFeed:
         return self
 
     def __next__(self) -> list[Any]:
@@ -68,7 +68,7 @@ class _Fed(mindspore.dataset.GeneratorDataset):
         """`Model.train` reads this. It goes round MindSpore's queues, which would copy each batch again."""
         if columns is not None:
             return super().create_tuple_iterator(columns, num_epochs, output_numpy, do_copy)
-        return _Epochs(self._fed, np.asarray if output_numpy else mindspore.Tensor)
+        return _ModelFeed(self._fed, np.asarray if output_numpy else mindspore.Tensor)
 
     def get_batch_size(self) -> int:
         return self._fed.dataset.get_batch_size()

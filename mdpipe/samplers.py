@@ -17,8 +17,8 @@ from numpy.typing import ArrayLike, NDArray
 
 from mdpipe._ops import order as _order
 from mdpipe._ops.order import Selection
-from mdpipe._plan.checks import check_bool, check_int
-from mdpipe._plan.recorded import Recorded
+from mdpipe._util.checks import check_bool, check_int
+from mdpipe._util.recorded import Recorded
 
 __all__ = [
     "DistributedSampler",

@@ -97,7 +97,7 @@ def configure(chance: random.Random) -> ds.Dataset:
     ds.config.set_num_parallel_workers(chance.randint(1, 3))
     ds.config.set_prefetch_size(chance.randint(1, 4))
     dataset = random_pipelines.build(chance.randrange(2**32), chance.choice([2, 10]), mode != "RETURN")
-    stateful = any(node.stateful for node in dataset._node.walk())  # a take may not cut it short
+    stateful = any(node.traits.stateful for node in dataset._node.walk())  # a take may not cut it short
     return dataset.map(heavy).take(300) if chance.random() < 0.5 and not stateful else dataset
 
 

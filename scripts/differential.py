@@ -214,7 +214,7 @@ def main():
     from mindspore_cases import CASES, DELIBERATE, compositions
 
     import mdpipe as ds
-    from mdpipe._plan.files import write_atomically
+    from mdpipe._util.files import write_atomically
 
     cases = list(compositions(options.compositions, options.seed)) if options.compositions else CASES
     logging.getLogger("mdpipe").setLevel(logging.ERROR)

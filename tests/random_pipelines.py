@@ -149,7 +149,7 @@ def build(seed, scale=1, bad_rows=False):
     while True:
         dataset = _grow(chance, scale, 2, bad_rows, chance.randint(1, 5))
         cuts = [node for node in dataset._node.walk() if node.label in ("TakeOp", "ZipOp", "MixOp")]
-        if not any(below.stateful for cut in cuts for below in cut.walk()):  # which may be refused
+        if not any(below.traits.stateful for cut in cuts for below in cut.walk()):  # which may be refused
             return dataset
 
 

@@ -11,7 +11,7 @@ from support import rows_of
 
 import mdpipe as ds
 from mdpipe import transforms, vision
-from mdpipe._transport import promotion
+from mdpipe._shm import promotion
 from mdpipe.dataset._handoff import each_array
 
 BIG = 2**63

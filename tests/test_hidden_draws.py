@@ -10,7 +10,7 @@ import pytest
 from support import debug_mode, first_column, numbers, run_script
 
 import mdpipe as ds
-from mdpipe._ops.seeding import Seeder
+from mdpipe._seeding.seeder import Seeder
 
 
 def three_workers_agree_with_debug_mode(make, rows=200):

@@ -139,7 +139,7 @@ def test_an_indexed_source_seeks_to_row_ten_million(tmp_path):
     log = tmp_path / "reads"
     dataset = ds.GeneratorDataset(Logged(10**7 + 4, log), "x").batch(2)
     with debug_mode(), dataset.create_tuple_iterator() as iterator:
-        iterator._run.step = 5 * 10**6
+        iterator._run._at.step = 5 * 10**6
         state = iterator.state_dict()
     with dataset.create_tuple_iterator(num_epochs=1) as iterator:
         iterator.load_state_dict(state)

@@ -33,7 +33,7 @@ def test_a_state_taken_between_any_two_lines_goes_on_from_its_step(start):
     states, lines = {}, iter(range(10**9))
 
     def trace(frame, event, argument):
-        if not frame.f_code.co_filename.endswith(("run.py", "cursor.py", "journal.py", "_handoff.py")):
+        if not frame.f_code.co_filename.endswith(("run.py", "journal.py", "_handoff.py")):
             return None
         if next(lines) % 7 == 0:
             state = iterator.state_dict()

@@ -13,9 +13,9 @@ from PIL import Image
 from support import first_column, numbers, plain, rows_of
 
 import mdpipe as ds
-from mdpipe._transport.block import Block
-from mdpipe._transport.builder import column_of
-from mdpipe._transport.writer import SlotWriter, open_block
+from mdpipe._shm.builder import column_of
+from mdpipe._shm.row_batch import RowBatch
+from mdpipe._shm.writer import SlotWriter, open_row_batch
 
 DTYPES = [
     *"?bBhHiIlLefdgFDG", ">i4", ">f8", "M8[ns]", "m8[D]", "S3", "U2", "V4", [("a", "i2"), ("b", "f4", (2,))],
@@ -178,9 +178,9 @@ _columns = st.one_of(
 @given(st.lists(_columns, min_size=1, max_size=4), st.integers(0, 2))
 def test_every_slot_is_valid_arrow_and_reads_back(columns, start):
     memory, names = np.zeros(1 << 16, np.uint8), tuple(f"c{n}" for n in range(len(columns)))
-    block = Block.of(np.zeros((3, 4), np.uint64), names, [column_of(values) for values in columns])
+    block = RowBatch.of(np.zeros((3, 4), np.uint64), names, [column_of(values) for values in columns])
     writer = SlotWriter(lambda extent: memory, (0, len(memory)), None)
-    opened = open_block(writer.publish(block.slice(start, 3))[3], lambda extent: memory)
+    opened = open_row_batch(writer.publish(block.slice(start, 3))[3], lambda extent: memory)
     assert [plain(list(column.copies())) for column in opened.columns()] == [
         plain(c[start:]) for c in columns
     ]

@@ -36,6 +36,7 @@ class OpWindow:
     ring_bytes: int = 0  # shared memory that its ring holds, delivered batches left out
     worker_bytes: int = 0  # private memory of a typical worker; 0 until sampled
     starting: int = 0  # workers asked for and not yet running
+    batches: bool = False  # its rows are batches of its input's
     includes: tuple[str, ...] = ()  # remote ops that have no pool, and run inside this one
 
 

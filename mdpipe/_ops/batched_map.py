@@ -8,13 +8,17 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from mdpipe._ops.job import Fatal, Job, as_row
-from mdpipe._ops.kernels.transform import call_in_order
+from mdpipe._kernels.transform import call_in_order
+from mdpipe._ops.context import TaskContext, as_row
+from mdpipe._ops.keys import INDEX
 from mdpipe._ops.op import Op
 from mdpipe._ops.rowwise import describe_function, input_columns, split_groups
-from mdpipe._ops.seeding import Seeder
-from mdpipe._transport.block import Block
-from mdpipe._transport.builder import column_of
+from mdpipe._plan.errors import Fatal
+from mdpipe._plan.traits import Traits
+from mdpipe._schedule.groups import Groups
+from mdpipe._seeding.seeder import Seeder
+from mdpipe._shm.builder import column_of
+from mdpipe._shm.row_batch import RowBatch
 
 
 @dataclass(eq=False)
@@ -25,6 +29,22 @@ class BatchedMapOp(Op):
     inputs: tuple[str, ...] | None
     outputs: tuple[str, ...] | None
     worker_init: Callable[[int], None] | None = None
+    stateful: bool = False
+    group: int = 1
+
+    def traits(self) -> Traits:
+        return Groups(
+            group=self.group,
+            one_to_one=False,
+            keeps_count=True,
+            fallible=True,
+            sequential=self.stateful,
+            stateful=self.stateful,
+        )
+
+    @property
+    def row_wise(self) -> bool:  # type: ignore[override]
+        return not self.stateful
 
     def fingerprint(self) -> Any:
         return [self.inputs, self.outputs, [describe_function(each) for each in self.operations]]
@@ -36,56 +56,58 @@ class BatchedMapOp(Op):
     def _seeder(self) -> Seeder:
         return Seeder(self.operations)
 
-    def run(self, job: Job) -> None:
-        for group in split_groups(job.rows(), job.node.group):
-            good = [block for block in group if block.names]
+    def run(self, task: TaskContext) -> None:
+        for group in split_groups(task.rows(), task.node.traits.group):
+            good = [row_batch for row_batch in group if row_batch.names]
             try:
-                results = deque(self._call(job, good)) if good else deque[Block]()
-                blocks = [results.popleft() if block.names else block for block in group]
-            except job.host.passes:
+                results = deque(self._call(task, good)) if good else deque[RowBatch]()
+                row_batches = [results.popleft() if row_batch.names else row_batch for row_batch in group]
+            except task.host.passes:
                 raise
             except BaseException as error:
-                blocks = self._singly(job, group, error)
-            for block in blocks:
-                job.add(block, 0)
-            job.add(None, 1, [sum(block.rows for block in blocks)])
-            if job.is_full():
+                row_batches = self._singly(task, group, error)
+            for row_batch in row_batches:
+                task.add(row_batch, 0)
+            task.add(None, 1, [sum(row_batch.rows for row_batch in row_batches)])
+            if task.is_full():
                 return
 
-    def _call(self, job: Job, blocks: list[Block]) -> list[Block]:
-        inputs = self.inputs or blocks[0].names[:1]
+    def _call(self, task: TaskContext, row_batches: list[RowBatch]) -> list[RowBatch]:
+        inputs = self.inputs or row_batches[0].names[:1]
         outputs = self.outputs or inputs
-        keys, rows = blocks[0].keys()[:1], sum(block.rows for block in blocks)
-        job.at = keys[0].tolist()
-        columns = zip(*[input_columns(block, inputs) for block in blocks])
+        keys, rows = row_batches[0].keys()[:1], sum(row_batch.rows for row_batch in row_batches)
+        task.at = keys[0].tolist()
+        columns = zip(*[input_columns(row_batch, inputs) for row_batch in row_batches])
         lists = tuple([value for column in pieces for value in column.copies()] for pieces in columns)
-        job.enter(int(job.hashes(keys, rows)[0]), int(keys[0, 3]), self._seeder)
+        task.enter(int(task.hashes(keys, rows)[0]), int(keys[0, INDEX]), self._seeder)
         results = as_row(call_in_order(self.operations, lists), outputs)
         if any(not hasattr(values, "__len__") or len(values) != rows for values in results):
             raise Fatal(f"a batched function must return one value for each of its {rows} rows")
-        made = [column_of(values, job.max_row_bytes) for values in results]
+        made = [column_of(values, task.max_row_bytes) for values in results]
         done, start = [], 0
-        for block in blocks:
-            done.append(block.replace(inputs, outputs, [c.slice(start, start + block.rows) for c in made]))
-            start += block.rows
+        for row_batch in row_batches:
+            done.append(
+                row_batch.replace(inputs, outputs, [c.slice(start, start + row_batch.rows) for c in made])
+            )
+            start += row_batch.rows
         return done
 
-    def _singly(self, job: Job, group: list[Block], error: BaseException) -> list[Block]:
+    def _singly(self, task: TaskContext, group: list[RowBatch], error: BaseException) -> list[RowBatch]:
         """Find the rows at fault. If none fails alone, the group as a whole is to blame."""
-        if isinstance(error, Fatal) or job.node.stateful:
+        if isinstance(error, Fatal) or task.node.traits.stateful:
             raise error
-        blocks, known = [], len(job.bad)
+        row_batches, known = [], len(task.bad)
         for (row,) in split_groups(group, 1):
             try:
-                blocks += self._call(job, [row]) if row.names else [row]
-            except job.host.passes:
+                row_batches += self._call(task, [row]) if row.names else [row]
+            except task.host.passes:
                 raise
             except BaseException as own:
-                hole = job.reject(own, row.keys()[0])
-                blocks += [] if hole is None else [hole]
-                if job.failure is not None:
-                    return blocks
-        if len(job.bad) == known:
-            job.at = group[0].keys()[0].tolist()
+                hole = task.reject(own, row.keys()[0])
+                row_batches += [] if hole is None else [hole]
+                if task.failure is not None:
+                    return row_batches
+        if len(task.bad) == known:
+            task.at = group[0].keys()[0].tolist()
             raise error
-        return blocks
+        return row_batches

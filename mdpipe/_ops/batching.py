@@ -11,14 +11,18 @@ from typing import Any
 
 import numpy as np
 
-from mdpipe._ops.job import Fatal, Job, as_row
+from mdpipe._kernels.stacking import pad, stack
+from mdpipe._ops.context import TaskContext, as_row
+from mdpipe._ops.keys import INDEX
 from mdpipe._ops.op import ENDLESS, Length, Op
 from mdpipe._ops.rowwise import describe_function, split_groups
-from mdpipe._ops.seeding import Seeder
-from mdpipe._ops.stacking import pad, stack
-from mdpipe._transport.block import Block, merge, replaced_names
-from mdpipe._transport.builder import Verbatim, as_array, column_of
-from mdpipe._transport.columns import Column, Dense
+from mdpipe._plan.errors import Fatal
+from mdpipe._plan.traits import Traits
+from mdpipe._schedule.groups import Groups
+from mdpipe._seeding.seeder import Seeder
+from mdpipe._shm.builder import Verbatim, as_array, column_of
+from mdpipe._shm.columns import Column, Dense
+from mdpipe._shm.row_batch import RowBatch, merge, replaced_names
 
 PadInfo = Mapping[str, tuple[Sequence[int | None] | None, Any]]
 
@@ -94,14 +98,14 @@ class Collator:
 
     def collate(
         self,
-        job: Job,
+        task: TaskContext,
         key: Sequence[int],
         number: int,
         columns: dict[str, Any],
         pad_info: PadInfo | None = None,
-    ) -> Block:
+    ) -> RowBatch:
         """One batch, from a list of values for each column."""
-        job.at = key
+        task.at = key
         keys = np.array([key], np.uint64)
         ready: Sequence[str] = ()
         if self.function is not None:
@@ -109,8 +113,8 @@ class Collator:
             outputs = self.outputs or inputs
             if missing := [name for name in inputs if name not in columns]:
                 raise Fatal(f"there is no column {missing[0]!r}; the columns are {list(columns)}")
-            info = [BatchInfo(job.work.pass_id[0], number)] if self.per_batch_map else []
-            job.enter(int(job.hashes(keys)[0]), key[3], self._seeder)
+            info = [BatchInfo(task.spec.pass_id[0], number)] if self.per_batch_map else []
+            task.enter(int(task.hashes(keys)[0]), key[INDEX], self._seeder)
             made = self._by_name(self.function(*[columns[n] for n in inputs], *info), outputs)
             outputs = tuple(made)
             names = replaced_names(tuple(columns), inputs, outputs)
@@ -125,12 +129,12 @@ class Collator:
                 batch = Verbatim(values) if isinstance(values, list | tuple) else values
             elif pads is not None and (not pads or name in pads):
                 shape, fill = pads.get(name, (None, None))
-                batch = pad(name, values, shape, fill, job.allocate)
+                batch = pad(name, values, shape, fill, task.allocate)
                 self._check_fill(name, fill, batch)
             else:
-                batch = stack(name, values, job.allocate) if len(values) else np.empty(0)
+                batch = stack(name, values, task.allocate) if len(values) else np.empty(0)
             batches.append(_one_row(batch, copy=name in ready))
-        return Block.of(keys, tuple(columns), batches)
+        return RowBatch.of(keys, tuple(columns), batches)
 
 
 def _one_row(batch: Any, copy: bool) -> Column:
@@ -139,33 +143,33 @@ def _one_row(batch: Any, copy: bool) -> Column:
     return column_of([batch])
 
 
-def gather(blocks: Sequence[Block], copy: bool) -> dict[str, list[Any]]:
-    names = blocks[0].names
-    if any(block.names != names for block in blocks):
-        other = next(block.names for block in blocks if block.names != names)
+def gather(row_batches: Sequence[RowBatch], copy: bool) -> dict[str, list[Any]]:
+    names = row_batches[0].names
+    if any(row_batch.names != names for row_batch in row_batches):
+        other = next(row_batch.names for row_batch in row_batches if row_batch.names != names)
         raise Fatal(f"one batch has rows with the columns {list(names)} and rows with {list(other)}")
-    columns = {name: [block.column(name) for block in blocks] for name in names}
+    columns = {name: [row_batch.column(name) for row_batch in row_batches] for name in names}
     return {
         name: [value for column in pieces for value in (column.copies() if copy else column.views())]
         for name, pieces in columns.items()
     }
 
 
-def _fill_holes(group: list[Block]) -> list[Block]:
+def _fill_holes(group: list[RowBatch]) -> list[RowBatch]:
     """Replace each bad row by the next good row of its batch, or by the first good one if none follows."""
-    following = next(block for block in group if block.names).slice(0, 1)
-    filled: deque[Block] = deque()
-    for block in reversed(group):
-        if block.names:
-            following = block.slice(0, 1)
-        filled.extendleft([block] if block.names else [following] * block.rows)
+    following = next(row_batch for row_batch in group if row_batch.names).slice(0, 1)
+    filled: deque[RowBatch] = deque()
+    for row_batch in reversed(group):
+        if row_batch.names:
+            following = row_batch.slice(0, 1)
+        filled.extendleft([row_batch] if row_batch.names else [following] * row_batch.rows)
     return list(filled)
 
 
-def _alike(group: Sequence[Block]) -> bool:
-    if not all(block.is_dense() and block.names == group[0].names for block in group):
+def _alike(group: Sequence[RowBatch]) -> bool:
+    if not all(row_batch.is_dense() and row_batch.names == group[0].names for row_batch in group):
         return False
-    forms = {tuple((c.array.dtype, c.array.shape[1:]) for c in block.columns()) for block in group}  # type: ignore[union-attr]
+    forms = {tuple((c.array.dtype, c.array.shape[1:]) for c in row_batch.columns()) for row_batch in group}  # type: ignore[union-attr]
     return len(forms) == 1
 
 
@@ -174,6 +178,12 @@ class BatchOp(Op):
     size: int
     drop_remainder: bool
     collator: Collator
+
+    def traits(self) -> Traits:
+        return Groups(group=self.size, batches=True)
+
+    def batch_size(self) -> int:
+        return self.size
 
     def length(self, inputs: Sequence[Length]) -> Length:
         rows = inputs[0]
@@ -187,35 +197,35 @@ class BatchOp(Op):
     def user_code(self) -> list[Any]:
         return [self.collator.function] if self.collator.function else []
 
-    def run(self, job: Job) -> None:
+    def run(self, task: TaskContext) -> None:
         plain = self.collator.function is None and self.collator.pad_info is None
-        blocks = deque(job.rows())
-        while blocks and not (job.units and job.is_full()):
-            first = blocks[0]
+        row_batches = deque(task.rows())
+        while row_batches and not (task.units and task.is_full()):
+            first = row_batches[0]
             whole = first.rows // self.size if plain and first.names and first.is_dense() else 0
-            group = self._pop(blocks, max(whole, 1) * self.size)
-            rows = sum([block.rows for block in group])
+            group = self._pop(row_batches, max(whole, 1) * self.size)
+            rows = sum([row_batch.rows for row_batch in group])
             if whole:
-                job.add(group[0].fold(self.size), whole)
+                task.add(group[0].fold(self.size), whole)
             elif rows < self.size and self.drop_remainder:
-                job.add(None, 1, [0])
-            elif not any(block.names for block in group):
-                job.add(first.slice(0, 1), 1)
+                task.add(None, 1, [0])
+            elif not any(row_batch.names for row_batch in group):
+                task.add(first.slice(0, 1), 1)
             else:
-                job.add(self._copy(job, _fill_holes(group), rows, plain), 1)
+                task.add(self._copy(task, _fill_holes(group), rows, plain), 1)
 
     @staticmethod
-    def _pop(blocks: deque[Block], rows: int) -> list[Block]:
-        group = next(split_groups(blocks, rows))
+    def _pop(row_batches: deque[RowBatch], rows: int) -> list[RowBatch]:
+        group = next(split_groups(row_batches, rows))
         for _ in group:
-            last = blocks.popleft()
+            last = row_batches.popleft()
         if group[-1].rows < last.rows:
-            blocks.appendleft(last.slice(group[-1].rows, last.rows))
+            row_batches.appendleft(last.slice(group[-1].rows, last.rows))
         return group
 
-    def _copy(self, job: Job, group: list[Block], rows: int, plain: bool) -> Block:
-        job.at = key = group[0].keys()[0].tolist()
+    def _copy(self, task: TaskContext, group: list[RowBatch], rows: int, plain: bool) -> RowBatch:
+        task.at = key = group[0].keys()[0].tolist()
         if plain and _alike(group):
-            return (group[0] if len(group) == 1 else merge(group, job.allocate)).fold(rows)
+            return (group[0] if len(group) == 1 else merge(group, task.allocate)).fold(rows)
         columns = gather(group, copy=self.collator.function is not None)
-        return self.collator.collate(job, key, job.work.units[job.units], columns)
+        return self.collator.collate(task, key, task.spec.units[task.units], columns)

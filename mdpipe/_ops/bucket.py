@@ -11,12 +11,13 @@ from typing import Any
 import numpy as np
 
 from mdpipe._ops.batching import Collator, PadInfo
-from mdpipe._ops.draws import combine
-from mdpipe._ops.job import Fatal
+from mdpipe._ops.buffered import Arrangement, Buffer, Row
+from mdpipe._ops.keys import HASH, INDEX
 from mdpipe._ops.rowwise import describe_function
-from mdpipe._ops.seeding import Seeder
-from mdpipe._ops.sequencing import Arrangement, Pass, Row
 from mdpipe._ops.variable_batch import BufferedBatchOp
+from mdpipe._plan.errors import Fatal
+from mdpipe._seeding.draws import combine
+from mdpipe._seeding.seeder import Seeder
 
 
 @dataclass(eq=False)
@@ -41,19 +42,19 @@ class BucketOp(BufferedBatchOp):
     def _seeder(self) -> Seeder:
         return Seeder([self.measure])
 
-    def _bucket(self, state: Pass, row: Row) -> int:
-        state.job.at = row.key
+    def _bucket(self, state: Buffer, row: Row) -> int:
+        state.task.at = row.key
         values = [row.value(name) for name in self.columns]
         if self.measure is None:
             return bisect_right(self.boundaries, 0 if values[0] is None else len(values[0]))
-        state.job.enter(combine(row.key[0], *state.job.node.salt), row.key[3], self._seeder)
+        state.task.enter(combine(row.key[HASH], *state.task.node.rng_id), row.key[INDEX], self._seeder)
         views = [value.view() if isinstance(value, np.ndarray) else value for value in values]
         for view in views:
             if isinstance(view, np.ndarray):
                 view.flags.writeable = False
         return bisect_right(self.boundaries, int(self.measure(*views)))
 
-    def arrange(self, state: Pass) -> Arrangement:
+    def arrange(self, state: Buffer) -> Arrangement:
         (port,) = state.ports
         buckets: list[list[int]] = [[] for _ in self.sizes]
         holes: list[int] = []
@@ -73,7 +74,7 @@ class BucketOp(BufferedBatchOp):
                 self._giving = bucket
                 yield ids, 0
 
-    def pad_info(self, state: Pass, rows: list[Row]) -> PadInfo | None:
+    def pad_info(self, state: Buffer, rows: list[Row]) -> PadInfo | None:
         given = self.collator.pad_info
         if not self.pad_to_boundary or not given:
             return None

@@ -9,17 +9,22 @@ from typing import Any
 
 import numpy as np
 
-from mdpipe._ops.job import Job
+from mdpipe._ops.context import TaskContext
 from mdpipe._ops.op import ENDLESS, Length
 from mdpipe._ops.rowwise import RowOp, describe_function, input_columns, keep_rows
-from mdpipe._ops.seeding import Seeder
-from mdpipe._transport.block import Block
+from mdpipe._plan.traits import Traits
+from mdpipe._schedule.groups import Groups
+from mdpipe._seeding.seeder import Seeder
+from mdpipe._shm.row_batch import RowBatch
 
 
 @dataclass(eq=False)
 class FilterOp(RowOp):
     predicate: Callable[..., Any]
     inputs: tuple[str, ...] | None
+
+    def traits(self) -> Traits:
+        return Groups(one_to_one=False, fallible=True)
 
     def length(self, inputs: Sequence[Length]) -> Length:
         return ENDLESS if inputs[0] == ENDLESS else None
@@ -34,11 +39,11 @@ class FilterOp(RowOp):
     def _seeder(self) -> Seeder:
         return Seeder([self.predicate])
 
-    def run_block(self, job: Job, block: Block) -> None:
-        keys, predicate = block.keys(), self.predicate
-        job.at = keys[0].tolist()
-        columns = input_columns(block, self.inputs or block.names)
-        done = job.each(
+    def run_rows(self, task: TaskContext, row_batch: RowBatch) -> None:
+        keys, predicate = row_batch.keys(), self.predicate
+        task.at = keys[0].tolist()
+        columns = input_columns(row_batch, self.inputs or row_batch.names)
+        done = task.each(
             lambda *values: bool(predicate(*values)),
             lambda: zip(*[column.copies() for column in columns]),
             keys,
@@ -48,7 +53,7 @@ class FilterOp(RowOp):
         )
         if done.rows:
             verdicts = np.asarray(done.columns[0].values())
-            keep_rows(job, block.slice(0, done.rows), np.flatnonzero(verdicts).tolist())
-            job.add(None, done.rows, verdicts.astype(int).tolist())
+            keep_rows(task, row_batch.slice(0, done.rows), np.flatnonzero(verdicts).tolist())
+            task.add(None, done.rows, verdicts.astype(int).tolist())
         if done.error is not None:
-            job.fail_unit(done.error, keys[done.rows])
+            task.fail_unit(done.error, keys[done.rows])

@@ -9,17 +9,20 @@ from typing import Any
 
 import numpy as np
 
-from mdpipe._ops.draws import combine
+from mdpipe._ops.buffered import Arrangement, Buffer, BufferedOp, draw_key, draws_from, unknown_length
 from mdpipe._ops.op import Length
-from mdpipe._ops.sequencing import Arrangement, Pass, SequenceOp, draw_key, draws_from, unknown_length
+from mdpipe._seeding.draws import combine
 
 
 @dataclass(eq=False)
-class MixOp(SequenceOp):
+class MixOp(BufferedOp):
     """Ends when the input that is drawn has run out, so the weights hold to the end."""
 
     weights: Sequence[float]
     shard_id: int = 0
+
+    def draws_order(self) -> bool:
+        return True
 
     def length(self, inputs: Sequence[Length]) -> Length:
         return unknown_length(inputs)
@@ -27,7 +30,7 @@ class MixOp(SequenceOp):
     def fingerprint(self) -> Any:
         return self.weights
 
-    def arrange(self, state: Pass) -> Arrangement:
+    def arrange(self, state: Buffer) -> Arrangement:
         bounds = (np.cumsum(self.weights) / sum(self.weights) * 2.0**64).tolist()[:-1]
         key = combine(draw_key(state), self.shard_id) if self.shard_id else draw_key(state)
         for draw in draws_from(key, state.number):

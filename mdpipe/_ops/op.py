@@ -5,10 +5,11 @@ from __future__ import annotations
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
-from mdpipe._ops.job import Job
-from mdpipe._ops.seeding import prepare_seeding
+from mdpipe._ops.context import TaskContext
+from mdpipe._plan.traits import Traits
+from mdpipe._seeding.seeder import prepare_seeding
 
 Length = float | None
 """Rows in a pass: a whole number, ENDLESS, or None where only a run can tell."""
@@ -16,9 +17,34 @@ Length = float | None
 ENDLESS = math.inf
 
 
+class Shard(NamedTuple):
+    count: int = 1  # type: ignore[assignment]
+    number: int = 0
+    exact: bool = False
+
+
 class Op(ABC):
+    row_wise = False  # each row is made from one input row alone, so its input may be cut or shared out first
+    reorders = False  # it gives each input row once, in an order that does not depend on their values
+    unbatches = False  # its rows are no batches, even where its input's are
     worker_init: Callable[[int], None] | None = None
     tolerates_connections = False  # forking with an open one draws a warning, not an error
+
+    @abstractmethod
+    def traits(self) -> Traits:
+        """Its kind, from `_schedule`, with what it declares about itself."""
+
+    def draws_order(self) -> bool:
+        """Whether the order of its rows may differ from one epoch to the next."""
+        return False
+
+    def shard(self) -> Shard:
+        """For a source: which share of the rows it reads."""
+        return Shard()
+
+    def batch_size(self) -> int | None:
+        """What was given to `batch`, or -1 if that is a function."""
+        return None
 
     def length(self, inputs: Sequence[Length]) -> Length:
         return inputs[0]
@@ -44,9 +70,9 @@ class Op(ABC):
         if self.worker_init is not None:
             self.worker_init(worker)
 
-    @abstractmethod
-    def run(self, job: Job) -> None:
+    def run(self, task: TaskContext) -> None:
         """Do the job's units in order, as far as its limits allow."""
+        raise NotImplementedError
 
     def locate(self, position: int, index: int) -> str | None:
         """For a source: the file that holds the row with this key."""

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from mdpipe._ops.draws import combine, keyed
+from mdpipe._seeding.draws import combine, keyed
 
 Indices = NDArray[np.int64]
 
@@ -58,6 +58,10 @@ class Order(ABC):
 
     length: int
 
+    def is_fixed(self) -> bool:
+        """Whether it is known to be the same in every pass."""
+        return False
+
     @abstractmethod
     def indices(self, key: int, positions: Indices) -> Indices:
         """Dataset indices at the given places, each below `length`, of the pass named by `key`."""
@@ -71,6 +75,9 @@ class Order(ABC):
 class Sequential(Order):
     length: int
     start: int = 0
+
+    def is_fixed(self) -> bool:
+        return True
 
     def indices(self, key: int, positions: Indices) -> Indices:
         return positions + self.start
@@ -118,6 +125,9 @@ class Window(Order):
 
 class Listed(Order):
     """Given indices, as they stand or shuffled."""
+
+    def is_fixed(self) -> bool:
+        return not self._shuffle
 
     def __init__(self, values: Indices, shuffle: bool = False) -> None:
         self.length = len(values)

@@ -6,7 +6,7 @@ import zlib
 from collections.abc import Iterable
 from typing import Any
 
-from mdpipe._transport.builder import as_array
+from mdpipe._shm.builder import as_array
 
 OTHER_ROWS = "it gave other rows when it was run again, so its place cannot be found"
 

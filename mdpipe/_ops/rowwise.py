@@ -7,53 +7,54 @@ from functools import partial
 from itertools import groupby
 from typing import Any
 
-from mdpipe._ops.job import Fatal, Job
-from mdpipe._ops.kernels import is_builtin
+from mdpipe._kernels import is_builtin
+from mdpipe._ops.context import TaskContext
 from mdpipe._ops.op import Op
-from mdpipe._transport.block import Block
-from mdpipe._transport.columns import Column
+from mdpipe._plan.errors import Fatal
+from mdpipe._shm.columns import Column
+from mdpipe._shm.row_batch import RowBatch
 
 _BY_REFERENCE_ROW_BYTES = 32 << 10
 
 
 class RowOp(Op):
-    def run(self, job: Job) -> None:
-        for block in job.rows():
-            while block.rows:
-                if job.units and job.is_full():
+    def run(self, task: TaskContext) -> None:
+        for row_batch in task.rows():
+            while row_batch.rows:
+                if task.units and task.is_full():
                     return
-                before = job.units
-                if block.names:
-                    self.run_block(job, block)
+                before = task.units
+                if row_batch.names:
+                    self.run_rows(task, row_batch)
                 else:
-                    job.add(block, block.rows)
-                if job.failure is not None:
+                    task.add(row_batch, row_batch.rows)
+                if task.failure is not None:
                     return
-                if job.units - before == block.rows:
+                if task.units - before == row_batch.rows:
                     break
-                block = block.slice(job.units - before, block.rows)
+                row_batch = row_batch.slice(task.units - before, row_batch.rows)
 
-    def run_block(self, job: Job, block: Block) -> None:
+    def run_rows(self, task: TaskContext, row_batch: RowBatch) -> None:
         """Do at least one row from the front."""
         raise NotImplementedError
 
 
-def input_columns(block: Block, names: Sequence[str]) -> list[Column]:
+def input_columns(row_batch: RowBatch, names: Sequence[str]) -> list[Column]:
     try:
-        return [block.column(name) for name in names]
+        return [row_batch.column(name) for name in names]
     except ValueError as error:
         raise Fatal(str(error)) from None
 
 
-def split_groups(blocks: Iterable[Block], size: int) -> Iterator[list[Block]]:
+def split_groups(row_batches: Iterable[RowBatch], size: int) -> Iterator[list[RowBatch]]:
     """Blocks cut again into groups of `size` rows; the last may be short."""
-    group: list[Block] = []
+    group: list[RowBatch] = []
     room = size
-    for block in blocks:
+    for row_batch in row_batches:
         start = 0
-        while start < block.rows:
-            stop = min(block.rows, start + room)
-            group.append(block.slice(start, stop))
+        while start < row_batch.rows:
+            stop = min(row_batch.rows, start + room)
+            group.append(row_batch.slice(start, stop))
             room, start = room - (stop - start), stop
             if not room:
                 yield group
@@ -62,14 +63,14 @@ def split_groups(blocks: Iterable[Block], size: int) -> Iterator[list[Block]]:
         yield group
 
 
-def keep_rows(job: Job, block: Block, kept: list[int]) -> None:
+def keep_rows(task: TaskContext, row_batch: RowBatch, kept: list[int]) -> None:
     """Add some of a block's rows to the job. Small ones are copied together; large ones stay in place."""
-    if 0 < len(kept) < block.rows and block.nbytes < _BY_REFERENCE_ROW_BYTES * block.rows:
-        job.add(block.take(kept), 0)
+    if 0 < len(kept) < row_batch.rows and row_batch.nbytes < _BY_REFERENCE_ROW_BYTES * row_batch.rows:
+        task.add(row_batch.take(kept), 0)
         return
     for _, run in groupby(enumerate(kept), lambda pair: pair[1] - pair[0]):
         rows = [row for _, row in run]
-        job.add(block.slice(rows[0], rows[-1] + 1), 0)
+        task.add(row_batch.slice(rows[0], rows[-1] + 1), 0)
 
 
 def describe_function(function: Any) -> str:

@@ -7,23 +7,27 @@ from typing import Any
 
 import numpy as np
 
-from mdpipe._ops.draws import combine, keyed
-from mdpipe._ops.sequencing import Arrangement, Pass, SequenceOp, draw_key, draws_from
+from mdpipe._ops.buffered import Arrangement, Buffer, BufferedOp, draw_key, draws_from
+from mdpipe._seeding.draws import combine, keyed
 
 
 @dataclass(eq=False)
-class ShuffleOp(SequenceOp):
+class ShuffleOp(BufferedOp):
     """Output t is the row at place `draw(t) % size` of the buffer, and input `t + size` takes that place.
 
     A row's place thus follows from its number, which is how a resumed buffer is filled again.
     """
 
     size: int
+    reorders = True
+
+    def draws_order(self) -> bool:
+        return True
 
     def fingerprint(self) -> Any:
         return self.size
 
-    def arrange(self, state: Pass) -> Arrangement:
+    def arrange(self, state: Buffer) -> Arrangement:
         (port,), key, size = state.ports, draw_key(state), self.size
         draws, buffer = draws_from(key, state.number), dict[int, int]()
         while len(buffer) < size and (port.ids or (yield from port.wait())):

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from mdpipe._ops.generators import get_state, set_state, state_hash
+from mdpipe._seeding.generators import get_state, set_state, state_hash
 
 _KEPT_PASSES = 8  # more than can be prefetched and then dropped
 

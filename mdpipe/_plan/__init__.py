@@ -1,1 +1,1 @@
-"""The frozen graph, the order of work in it, and cursors. Pure Python: the supervisor loads no NumPy."""
+"""A pipeline as frozen data. Every process gets a copy, and none changes it."""

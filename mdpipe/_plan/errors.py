@@ -28,6 +28,14 @@ class Failure:
         return PipelineError(message, self.op, self.row, self.traceback, self.path)
 
 
+class Fatal(Exception):
+    """Ends the run whatever the error mode. Its text is the whole cause."""
+
+
+class Poisoned(Exception):
+    """Stands in for a row that killed its workers or ran out of time: the cause, then any stack."""
+
+
 class Overdue(Exception):
     """Nothing came before the caller's deadline."""
 

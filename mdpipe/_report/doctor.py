@@ -13,10 +13,10 @@ from contextlib import closing
 from importlib import metadata, util
 from typing import NamedTuple
 
+from mdpipe._kernels import turbojpeg
 from mdpipe._metrics.text import show_bytes
-from mdpipe._ops.kernels import turbojpeg
 from mdpipe._runtime import limits, ranks
-from mdpipe._transport import segment
+from mdpipe._shm import segment
 
 _REQUIRED = (
     "charset-normalizer", "cloudpickle", "multiprocess", "numpy", "psutil", "pyarrow", "simplejpeg",
@@ -71,7 +71,7 @@ def _shared_memory(portable: bool) -> Finding:
         else:
             kind = "memfd, which the size of /dev/shm does not limit"
         with closing(segment.create(portable)) as file:
-            fd, offset = file.fd, segment.BOARD_BYTES
+            fd, offset = file.fd, segment.STATUS_TABLE_BYTES
             segment.reserve(fd, offset, _PROBE_BYTES, portable)
             with mmap.mmap(fd, _PROBE_BYTES, offset=offset) as view:
                 view[:] = b"\1" * _PROBE_BYTES

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from mdpipe._metrics.text import markup
 from mdpipe._metrics.window import OpWindow, Window
-from mdpipe._report.profile import Pipeline
+from mdpipe._report.profile import PipelineProfile
 from mdpipe._tune import gauges
 
 COLOURS = 8  # --line0 and on, in report.css
 _MAX_NESTING = 32
 
 
-def render(pipeline: Pipeline, window: Window) -> str:
+def render(pipeline: PipelineProfile, window: Window) -> str:
     ops = {op.name: op for op in window.ops}
     colours = {name: at % COLOURS for at, name in enumerate(ops)}
     verdict = pipeline.verdict

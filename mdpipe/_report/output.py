@@ -8,9 +8,9 @@ import re
 import tempfile
 from typing import NamedTuple
 
-from mdpipe._plan.files import write_atomically
 from mdpipe._report import page, saved, trace
 from mdpipe._report.profile import Profile
+from mdpipe._util.files import write_atomically
 
 
 class Paths(NamedTuple):

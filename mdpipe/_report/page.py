@@ -11,7 +11,7 @@ from typing import Any
 from mdpipe._metrics.text import html_table, markup, show_bytes
 from mdpipe._metrics.window import Window, merge
 from mdpipe._report import drawing, series
-from mdpipe._report.profile import Pipeline, Profile
+from mdpipe._report.profile import PipelineProfile, Profile
 from mdpipe._tune import gauges
 from mdpipe._tune.actions import DEPTH, WORKERS
 
@@ -61,11 +61,11 @@ def _asset(name: str) -> str:
     return resources.files("mdpipe._report").joinpath(f"assets/{name}").read_text(encoding="utf-8")
 
 
-def _name(number: int, pipeline: Pipeline) -> str:
-    return f"Pipeline {number}: {next(iter(pipeline.captions))}"
+def _name(number: int, pipeline: PipelineProfile) -> str:
+    return f"PipelineProfile {number}: {next(iter(pipeline.captions))}"
 
 
-def _section(number: int, pipeline: Pipeline, named: bool) -> str:
+def _section(number: int, pipeline: PipelineProfile, named: bool) -> str:
     whole = pipeline.whole()
     judged = pipeline.verdict.window if pipeline.verdict else whole
     name = f'<p class="name">{markup(_name(number, pipeline))}</p>' * named
@@ -88,7 +88,7 @@ and double-click to zoom out.</small></h2>
 </section>"""
 
 
-def _verdict(pipeline: Pipeline) -> str:
+def _verdict(pipeline: PipelineProfile) -> str:
     verdict = pipeline.verdict
     if verdict is None:
         side, headline, rest = "", "No verdict", "too few steps were measured."
@@ -99,7 +99,7 @@ def _verdict(pipeline: Pipeline) -> str:
     return f'<div class="verdict {side}"><h1>{markup(headline)}</h1><p>{detail}</p></div>'
 
 
-def _figures(pipeline: Pipeline, whole: Window, judged: Window) -> str:
+def _figures(pipeline: PipelineProfile, whole: Window, judged: Window) -> str:
     before = _untuned(pipeline) if pipeline.decisions else None
     budget = pipeline.verdict and pipeline.verdict.budget
     cpu_s = (
@@ -129,7 +129,7 @@ def _figures(pipeline: Pipeline, whole: Window, judged: Window) -> str:
     return f'<dl class="figures">{items}</dl>'
 
 
-def _untuned(pipeline: Pipeline) -> Window | None:
+def _untuned(pipeline: PipelineProfile) -> Window | None:
     """The stretch before the first decision, without the start of the workers."""
     early = [sample.window for sample in pipeline.samples if sample.end_s <= pipeline.decisions[0].time_s]
     begun = next((at for at, window in enumerate(early) if window.steps), len(early))
@@ -148,7 +148,7 @@ def _clock(seconds: float) -> str:
     return f"{minutes // 60}:{minutes % 60:02}:{rest:02}"
 
 
-def _chart_data(pipeline: Pipeline) -> dict[str, Any]:
+def _chart_data(pipeline: PipelineProfile) -> dict[str, Any]:
     """A value holds until the next time; None is a gap."""
     times: list[float] = []
     windows: list[Window | None] = []
@@ -178,7 +178,7 @@ def _short(value: float | None) -> float | None:
     return None if value is None else round(value, 0 if value >= 1000 else 2) if value % 1 else int(value)
 
 
-def _decisions(pipeline: Pipeline) -> str:
+def _decisions(pipeline: PipelineProfile) -> str:
     if pipeline.policy is None:
         return "<p>AutoTune was off. <code>ds.config.set_enable_autotune(True)</code> turns it on.</p>"
     if not pipeline.decisions:
@@ -199,7 +199,7 @@ def _decisions(pipeline: Pipeline) -> str:
     return f'<div class="decisions" tabindex="0">{table}</div>{dropped * bool(pipeline.decisions_dropped)}'
 
 
-def _settings(pipeline: Pipeline) -> str:
+def _settings(pipeline: PipelineProfile) -> str:
     verdict, final = pipeline.verdict, pipeline.final_settings()
     sizes = tuple((name, final[name, WORKERS], final[name, DEPTH]) for name in pipeline.captions)
     origin = "Where AutoTune ended." if pipeline.policy else "What this run used."

@@ -33,7 +33,7 @@ class Decision:
 
 
 @dataclass(frozen=True)
-class Pipeline:
+class PipelineProfile:
     """Iterators of the same dataset that ran one after another count as one pipeline."""
 
     captions: dict[str, str]  # by op name, sources first
@@ -60,7 +60,7 @@ class Pipeline:
 class Profile:
     started: str  # ISO 8601
     mdpipe_version: str
-    pipelines: tuple[Pipeline, ...]
+    pipelines: tuple[PipelineProfile, ...]
     rank: int | None = None  # None: the only one
     pipelines_dropped: int = 0
 

@@ -12,7 +12,7 @@ from logging import WARNING
 from mdpipe._metrics import recorders
 from mdpipe._metrics.window import Verdict, Window
 from mdpipe._report import output
-from mdpipe._report.profile import Decision, Pipeline, Profile, Sample, thinned
+from mdpipe._report.profile import Decision, PipelineProfile, Profile, Sample, thinned
 from mdpipe._runtime.log import log
 from mdpipe._tune.actions import Action
 
@@ -47,13 +47,13 @@ class _Track:
     def was_read(self) -> bool:
         return any(sample.window.steps or sample.window.trainer_wait_s for sample in self.samples)
 
-    def frozen(self) -> Pipeline:
+    def frozen(self) -> PipelineProfile:
         kept = tuple(self.samples), tuple(self.decisions), self.decisions_dropped
-        return Pipeline(self.captions, self.policy, *kept, self.verdict, self.runs)
+        return PipelineProfile(self.captions, self.policy, *kept, self.verdict, self.runs)
 
 
 @dataclass
-class _Feed:
+class _RecordingFeed:
     recording: Recording
     track: _Track | None  # None: there are too many pipelines, or this one has ended
 
@@ -75,7 +75,7 @@ class Recording:
         self.began_s = self._saved_s = time.monotonic()
         self._started = datetime.now().astimezone().isoformat(timespec="seconds")
         self._path, self._rank, self._version = samples_path, rank, version
-        self._tracks: list[tuple[_Track, _Feed]] = []
+        self._tracks: list[tuple[_Track, _RecordingFeed]] = []
         self._dropped = 0
         self._warned: set[str] = set()
 
@@ -94,8 +94,8 @@ class Recording:
                     self._warn(
                         f"A profile holds {MAX_PIPELINES} different pipelines; later ones are left out"
                     )
-                    return _Feed(self, None)
-                track, feed = _Track(captions, policy), _Feed(self, None)
+                    return _RecordingFeed(self, None)
+                track, feed = _Track(captions, policy), _RecordingFeed(self, None)
                 self._tracks.append((track, feed))
             feed.track = track
             track.runs += 1

@@ -9,7 +9,7 @@ from functools import cache
 from types import UnionType
 from typing import Any, get_args, get_origin, get_type_hints
 
-from mdpipe._report.profile import Pipeline, Profile
+from mdpipe._report.profile import PipelineProfile, Profile
 
 FORMAT = "mdpipe-profile"
 VERSION = 1
@@ -94,7 +94,7 @@ def _record(kind: Any, value: dict[str, Any], where: str) -> Any:
     return kind(**found)
 
 
-def _check(pipeline: Pipeline, where: str) -> None:
+def _check(pipeline: PipelineProfile, where: str) -> None:
     names, verdict = list(pipeline.captions), pipeline.verdict
     if not names or not pipeline.samples:
         raise ValueError(f"{where} has no ops or no samples")

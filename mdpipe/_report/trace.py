@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from mdpipe._report import series
-from mdpipe._report.profile import Pipeline, Profile, Sample
+from mdpipe._report.profile import PipelineProfile, Profile, Sample
 from mdpipe._tune import gauges
 
 _RANK_PIDS = 100  # so that the traces of several ranks can be joined
@@ -18,7 +18,7 @@ def render(profile: Profile) -> str:
     events: list[Event] = []
     for number, pipeline in enumerate(profile.pipelines, 1):
         pid = _RANK_PIDS * (profile.rank or 0) + number
-        title = f"Pipeline {number}" + ("" if profile.rank is None else f" of rank {profile.rank}")
+        title = f"PipelineProfile {number}" + ("" if profile.rank is None else f" of rank {profile.rank}")
         events.append({"ph": "M", "name": "process_name", "pid": pid, "args": {"name": title}})
         events += [{"pid": pid, **event} for event in _events(pipeline, pid * 10_000)]
     other = {"version": 1, "started": profile.started, "mdpipe_version": profile.mdpipe_version}
@@ -29,7 +29,7 @@ def _us(seconds: float) -> int:
     return round(1e6 * seconds)
 
 
-def _events(pipeline: Pipeline, first_tid: int) -> Iterator[Event]:
+def _events(pipeline: PipelineProfile, first_tid: int) -> Iterator[Event]:
     tids = {name: tid for tid, name in enumerate(["AutoTune", "Trainer", *pipeline.captions], first_tid)}
     for name, tid in tids.items():
         yield {"ph": "M", "name": "thread_name", "tid": tid, "args": {"name": name}}

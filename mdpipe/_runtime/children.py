@@ -1,4 +1,4 @@
-"""Starting and ending our processes. The trainer starts most of them, and a template its gateway."""
+"""Starting and ending our processes. The trainer starts most, and a template the link to its cluster."""
 
 from __future__ import annotations
 

@@ -4,12 +4,19 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
+from mdpipe._metrics.stats import Stats
+from mdpipe._metrics.window import Budget, OpWindow, Verdict, Window
 from mdpipe._plan.errors import Failure
-from mdpipe._plan.graph import Plan
-from mdpipe._plan.work import Held, Outcome, Piece, Work
+from mdpipe._plan.plan import Plan
+from mdpipe._schedule.op_run import End
+from mdpipe._schedule.resume import Cursor, Notice, RunId
+from mdpipe._schedule.task import Piece, TaskResult, TaskSpec
+from mdpipe._tune.actions import Action
 
-Notes = list[tuple[Any, Any]]
 Sizes = dict[str, tuple[int, int]]  # workers and depth, by op name
+
+
+# From the trainer to the supervisor.
 
 
 class Open(NamedTuple):
@@ -20,9 +27,6 @@ class Open(NamedTuple):
     sizes: Sizes
 
 
-# From the trainer to the supervisor.
-
-
 class Ship(NamedTuple):
     """With the descriptor of the pickled ops. It goes on to the template, and all workers are replaced."""
 
@@ -30,8 +34,8 @@ class Ship(NamedTuple):
 
 
 class Start(NamedTuple):
-    generation: int
-    cursor: Any
+    generation: int  # counts the rewinds, so that the trainer can ignore what was sent before this one
+    cursor: Cursor
     stop_epoch: int | None
 
 
@@ -41,41 +45,90 @@ class Took(NamedTuple):
 
 
 class Supply(NamedTuple):
+    """Answers an IndexRequest."""
+
     generation: int
-    place: Any
+    run: RunId
     items: list[Any]
 
 
-class Call(NamedTuple):
-    """Answered by one Reply."""
+# Requests of the trainer's. It waits for the answer: a Report to the last three, and Done to the others.
 
-    method: str
-    arguments: tuple[Any, ...] = ()
+
+class EndEpoch(NamedTuple):
+    epoch: int
+
+
+class Retire(NamedTuple):
+    """The template and its workers go. The trainer sees them gone before it starts any work again."""
+
+
+class ResizePool(NamedTuple):
+    op: str
+    workers: int | None
+    depth: int | None
+
+
+class SetProfiled(NamedTuple):
+    on: bool
+
+
+class GetStats(NamedTuple):
+    pass
+
+
+class Explain(NamedTuple):
+    pass
+
+
+class Finish(NamedTuple):
+    pass
+
+
+Request = EndEpoch | Retire | ResizePool | SetProfiled | GetStats | Explain | Finish
 
 
 # From the supervisor to the trainer.
 
 
+class Done(NamedTuple):
+    pass
+
+
+class Tuned(NamedTuple):
+    """What a saved AutoTune result is made from."""
+
+    ops: tuple[OpWindow, ...]
+    budget: Budget
+    steps: int
+
+
+class Report(NamedTuple):
+    stats: Stats
+    explanation: str = ""  # for Explain and Finish
+    tuned: Tuned | None = None  # for Finish
+
+
 class Deliver(NamedTuple):
     generation: int
-    notes: Notes
+    notices: list[Notice]
     number: int
     piece: Piece
 
 
-class Event(NamedTuple):
-    generation: int
-    notes: Notes
-    content: Any  # END, a Failure, a Lost, or None when there are only notes
-
-
 class Lost(NamedTuple):
-    """Work was lost that only a rewind can redo."""
+    """Work was lost that only a rewind can redo. A remote worker says it too, of its task's input."""
 
     failure: Failure  # to raise if rewinding does not help
     template: bool = False  # the template must be started again too
     loaded: bool | None = True  # False: it could not load the ops; None: it died before it had
     sizes: Sizes | None = None
+
+
+class Event(NamedTuple):
+    generation: int
+    notices: list[Notice]
+    content: End | Failure | Lost | None  # None: there are only notices
 
 
 class Log(NamedTuple):
@@ -84,17 +137,13 @@ class Log(NamedTuple):
     final: bool = False
 
 
-class Sampled(NamedTuple):
+class Measured(NamedTuple):
     """For the profiler."""
 
     closed_s: float  # on the monotonic clock
-    window: Any
-    actions: list[Any]  # since the last one
-    verdict: Any  # now and then
-
-
-class Reply(NamedTuple):
-    value: Any
+    window: Window
+    actions: list[Action]  # since the last one
+    verdict: Verdict | None  # now and then
 
 
 # Between the supervisor and the template.
@@ -105,18 +154,18 @@ class Spawn(NamedTuple):
 
     stage: int
     worker: int
-    seat: int
+    cell: int  # its status cell, which also names it in these messages
     pool_size: int
 
 
 class Spawned(NamedTuple):
-    seat: int
+    cell: int
     pid: int | None  # None: it failed, or is remote
     error: str = ""
 
 
 class Exited(NamedTuple):
-    seat: int
+    cell: int
     code: int  # minus the signal's number, if one ended it
     cause: str = ""  # of a remote worker, which has no code
 
@@ -125,31 +174,26 @@ class LoadFailed(NamedTuple):
     failure: Failure
 
 
-# From the template to its gateway and back. It also passes on Spawn, Held, Spawned, Exited and Log.
-
-ACTORS_PER_CORE = 16  # each reserves this part of a CPU, so that waiting ops can outnumber the cores
-
-
-class ShipRemote(NamedTuple):
-    """With two descriptors of pickled ops, unless there is a refusal."""
-
-    plan: Plan
-    paths: dict[int, str]  # by source: a file that every node must see
-    refusal: str
-
-
-class Joined(NamedTuple):
-    """Sent again when the cluster's size changes."""
+class ClusterSize(NamedTuple):
+    """Sent once the cluster is reached, and again when its size changes."""
 
     cores: float
-    gateway_pid: int
+    max_workers: int  # more could not be placed
+    link_pid: int  # of the local process that talks to it, whose CPU time counts as the supervisor's
 
 
-# Between the supervisor and a worker, besides Work and Outcome.
+class RemoteChunk(NamedTuple):
+    """Where a chunk lies if it is on the cluster. Sent to the template, it lets the chunk go."""
+
+    number: int
+
+
+# Between the supervisor and a worker, besides TaskSpec and TaskResult.
 
 
 class Ready(NamedTuple):
-    actor: tuple[str, int] | None = None  # of a remote worker: its node's address, and its pid there
+    place: tuple[str, int] | None = None  # of a remote worker: its machine's address, and its pid there
+    label: str = ""  # that place in words
 
 
 class Relayed(NamedTuple):
@@ -168,7 +212,8 @@ class Granted(NamedTuple):
 
 
 ALL = (
-    Work, Outcome, Open, Ship, Start, Took, Supply, Call, Deliver, Event, Log, Sampled, Reply,
-    Spawn, Spawned, Exited, LoadFailed, Ready, NeedSlot, Granted,
-    ShipRemote, Joined, Held, Lost, Relayed,
+    TaskSpec, TaskResult, Open, Ship, Start, Took, Supply,
+    EndEpoch, Retire, ResizePool, SetProfiled, GetStats, Explain, Finish,
+    Done, Report, Deliver, Lost, Event, Log, Measured,
+    Spawn, Spawned, Exited, LoadFailed, ClusterSize, RemoteChunk, Ready, Relayed, NeedSlot, Granted,
 )  # fmt: skip

@@ -5,7 +5,11 @@ from __future__ import annotations
 import mmap
 import resource
 import signal
+import sys
 
+from mdpipe._shm import segment
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # for mallopt
 STACK_SIGNAL = signal.SIGWINCH  # harmless to a process that has no handler for it yet
 
 loading = False  # this is a template or an actor, and it is importing the modules that its ops come from
@@ -30,3 +34,20 @@ def exit_cause(code: int) -> str:
     hint = " (by the OOM killer, if memory is short)" if -code == signal.SIGKILL else ""
     names = {each.value: each.name for each in signal.Signals}
     return f"was killed by {names.get(-code, f'signal {-code}')}{hint}"
+
+
+def use_one_thread() -> None:
+    """The environment covers libraries that load later; these may have loaded already."""
+    if "cv2" in sys.modules:
+        sys.modules["cv2"].setNumThreads(0)  # 1 can hang after a fork
+    if "torch" in sys.modules:
+        sys.modules["torch"].set_num_threads(1)
+    if "pyarrow" in sys.modules:
+        sys.modules["pyarrow"].set_cpu_count(1)
+
+
+def keep_heap_warm(array_bytes: int, kept_bytes: int) -> None:
+    """Or glibc faults in fresh pages for every image-sized temporary."""
+    if hasattr(segment.libc, "mallopt"):
+        segment.libc.mallopt(_M_MMAP_THRESHOLD, array_bytes)
+        segment.libc.mallopt(_M_TRIM_THRESHOLD, kept_bytes)

@@ -17,7 +17,7 @@ TOLERATED_FALL = 0.02
 
 
 @dataclass(frozen=True)
-class State:
+class ClassicState:
     epoch: Window | None = None  # the epoch so far
     bottleneck: str | None = None
     notes: tuple[str, ...] = ()  # why the last decision left something unchanged
@@ -26,7 +26,7 @@ class State:
     utilization_before: float = 0.0
 
 
-def decide(state: State, window: Window, budget: Budget) -> tuple[State, list[Action]]:
+def decide(state: ClassicState, window: Window, budget: Budget) -> tuple[ClassicState, list[Action]]:
     epoch = merge([state.epoch, window]) if state.epoch else window
     if not window.epoch_end:
         return replace(state, epoch=epoch), []
@@ -45,7 +45,7 @@ def decide(state: State, window: Window, budget: Budget) -> tuple[State, list[Ac
     return _speed_up(state, epoch, budget) if starved else _save_memory(state, epoch)
 
 
-def _speed_up(state: State, epoch: Window, budget: Budget) -> tuple[State, list[Action]]:
+def _speed_up(state: ClassicState, epoch: Window, budget: Budget) -> tuple[ClassicState, list[Action]]:
     actions, notes = [], []
     free_bytes = budget.memory_bytes - sum(gauges.op_bytes(op, op.workers, op.depth) for op in epoch.ops)
     free_processes = budget.processes - gauges.local_workers(epoch)
@@ -93,7 +93,7 @@ def _why_deeper(op: OpWindow, epoch: Window) -> str:
     return ""
 
 
-def _save_memory(state: State, epoch: Window) -> tuple[State, list[Action]]:
+def _save_memory(state: ClassicState, epoch: Window) -> tuple[ClassicState, list[Action]]:
     for turn, op in enumerate(epoch.ops[state.turn :], state.turn):
         if op.depth > 1:
             cut = Action(op.name, DEPTH, op.depth, op.depth // 2, "the network is the bottleneck")

@@ -10,25 +10,25 @@ from mdpipe._tune import gauges, sizing
 from mdpipe._tune.actions import DEPTH, WORKERS, Key
 from mdpipe._tune.costs import Costs, OpCost
 from mdpipe._tune.evidence import settings_of
-from mdpipe._tune.sizing import Bound, Plan
+from mdpipe._tune.sizing import Bound, Target
 
 NO_EVIDENCE = "Nothing has been measured yet: take a few batches first."
 _KEEPS_UP = "The network is the bottleneck: the pipeline keeps up with the trainer."
 _HEADINGS = ("op", "workers", "depth", "ms/row", "cpu ms/row", "busy", "nature")
 
 
-def explain(costs: Costs, budget: Budget, bounds: Mapping[Key, Bound], tuning: bool) -> str:
+def explain(costs: Costs, budget: Budget, bounds: Mapping[Key, Bound], tuning: bool, cluster: str) -> str:
     twice = replace(budget, cores=2 * budget.cores, remote_cores=2 * budget.remote_cores)
     doubled = sizing.plan(costs, twice, bounds).limit.rate
-    on_ray = f", and {twice.remote_cores:.3g} on Ray" if budget.remote_cores else ""
+    remote = f", and {twice.remote_cores:.3g} on {cluster}" if budget.remote_cores else ""
     return "\n".join(
         [
             *_table(costs),
-            *_remote_lines(costs, budget),
+            *_remote_lines(costs, budget, cluster),
             f"The trainer took {costs.rate:,.1f} steps a second and waited {costs.waited:.0%} of its time. "
             f"The job used {costs.cores_used:.1f} of {budget.cores:.3g} cores.",
             verdict(costs, budget, bounds, tuning),
-            f"With twice the cores ({twice.cores:.3g}{on_ray}), tuned: about {doubled:,.1f} steps a second.",
+            f"With twice the cores ({twice.cores:.3g}{remote}), tuned: about {doubled:,.1f} steps a second.",
         ]
     )
 
@@ -57,8 +57,8 @@ def judge(costs: Costs, budget: Budget, bounds: Mapping[Key, Bound], tuning: boo
             f"With {plan.settings[key]}, expect about {plan.limit.rate:,.1f} steps a second.{remedy}"
         )
     else:
-        cause = _obstacle(costs, budget, plan)
-        op = next((name for name in names if name in cause), op)
+        blamed, cause = _obstacle(costs, budget, plan)
+        op = blamed or op
     return Verdict(f"Data is the bottleneck: {cause}", op, costs.window, budget, advice)
 
 
@@ -66,27 +66,28 @@ def _keeps_up(costs: Costs) -> bool:
     return costs.waited < gauges.DATA_BOUND_WAIT
 
 
-def _obstacle(costs: Costs, budget: Budget, plan: Plan) -> str:
+def _obstacle(costs: Costs, budget: Budget, plan: Target) -> tuple[str | None, str]:
+    """The op at fault, if one is, and what limits the pipeline."""
     name, cause = plan.limit.op, plan.limit.cause
     heaviest = max(costs.ops, key=lambda cost: 0.0 if cost.op.remote else cost.step_cpu_s)
     congested = [cost.op.name for cost in costs.ops if sizing.congested(cost, budget) and cost.load > 0.5]
     if congested and cause != "remote cores":
-        return (
+        return congested[0], (
             f"the tasks of {congested[0]} queue for the cluster's cores or for the network. "
             "Add nodes, or put distribute() where rows are smaller."
         )
     if costs.cores_used < 0.7 * budget.cores and not budget.strict_cores:
         starved = [cost.op.name for cost in costs.ops if cost.starved and cost.load > 0.5]
         if starved and cause in ("trainer", "cores", "no gain"):
-            return f"{starved[0]} waits for cores that other programs use. Run them elsewhere."
+            return starved[0], f"{starved[0]} waits for cores that other programs use. Run them elsewhere."
         cause = "trainer" if cause == "cores" else cause
     if cause == "cores":
-        return (
+        return heaviest.op.name, (
             f"no cores are left, and {heaviest.op.name} takes "
             f"{gauges.ratio(heaviest.step_cpu_s, costs.step_cpu_s):.0%} of the CPU time. "
             "Make that op cheaper, do its work ahead of time, or give the job more cores."
         )
-    return {
+    return name if cause in ("sequential", "capped", "no gain") else None, {
         "trainer": "no pool is full, so work arrives unevenly or other programs delay it. "
         "A larger prefetch_size absorbs that.",
         "remote cores": "no remote cores are left. Add nodes to the cluster.",
@@ -102,13 +103,18 @@ def _obstacle(costs: Costs, budget: Budget, plan: Plan) -> str:
     }[cause]
 
 
-def _remote_lines(costs: Costs, budget: Budget) -> list[str]:
+def _remote_lines(costs: Costs, budget: Budget, cluster: str) -> list[str]:
     ops = [cost.op for cost in costs.ops if cost.op.remote]
     lines = [
-        f"{op.name} runs on Ray{', and includes ' * bool(op.includes)}{', '.join(op.includes)}." for op in ops
+        f"{op.name} runs on {cluster}{', and includes ' * bool(op.includes)}{', '.join(op.includes)}."
+        for op in ops
     ]
     used = gauges.ratio(sum(op.cpu_s for op in ops), costs.window.duration_s)
-    return [*lines, f"The actors used {used:.1f} of {budget.remote_cores:.3g} cores there."] if ops else []
+    return (
+        [*lines, f"The remote workers used {used:.1f} of {budget.remote_cores:.3g} cores there."]
+        if ops
+        else []
+    )
 
 
 def _table(costs: Costs) -> list[str]:

@@ -18,7 +18,7 @@ _SLIGHT_DRIFT = 1.12
 
 
 @dataclass(frozen=True)
-class State:
+class ModelState:
     between_epochs: bool = False  # the "epoch" cadence
     evidence: Evidence = field(default_factory=Evidence)
     lessons: Lessons = field(default_factory=Lessons)
@@ -29,7 +29,7 @@ class State:
     settled: bool = False  # ample evidence called for no move, so the next needs a stronger reason
 
 
-def decide(state: State, window: Window, budget: Budget) -> tuple[State, list[Action]]:
+def decide(state: ModelState, window: Window, budget: Budget) -> tuple[ModelState, list[Action]]:
     state = watch(state, window)
     if state.between_epochs and not window.epoch_end:
         return state, []
@@ -37,14 +37,14 @@ def decide(state: State, window: Window, budget: Budget) -> tuple[State, list[Ac
     return (state, actions) if actions else _judge(state, window, budget)
 
 
-def watch(state: State, window: Window) -> State:
+def watch(state: ModelState, window: Window) -> ModelState:
     """Take a window in without acting on it."""
     if settings_of(window) != state.evidence.settings:  # resized by hand: there is no move of ours to check
         state = replace(state, trial=None, doubted=False, settled=False)
     return replace(state, evidence=state.evidence.add(window, state.between_epochs))
 
 
-def fit(state: State, budget: Budget) -> tuple[State, list[Action]]:
+def fit(state: ModelState, budget: Budget) -> tuple[ModelState, list[Action]]:
     """Get back inside the memory and process budgets, on whatever evidence there is."""
     run = state.evidence.run
     if run is None or state.evidence.settings != settings_of(run):
@@ -65,7 +65,7 @@ def fit(state: State, budget: Budget) -> tuple[State, list[Action]]:
     return moved(state, actions), actions
 
 
-def latest_window(state: State) -> Window | None:
+def latest_window(state: ModelState) -> Window | None:
     """The best evidence so far, with the settings that it was measured under."""
     samples = state.evidence.steady()
     if not _enough(samples) and state.costs:
@@ -73,7 +73,7 @@ def latest_window(state: State) -> Window | None:
     return merge(samples) if samples else state.evidence.run
 
 
-def latest_costs(state: State, budget: Budget) -> Costs | None:
+def latest_costs(state: ModelState, budget: Budget) -> Costs | None:
     """The best estimate so far, under the present settings."""
     run, window = state.evidence.run, latest_window(state)
     if run is None or window is None:
@@ -88,7 +88,7 @@ def latest_costs(state: State, budget: Budget) -> Costs | None:
     return replace(costs, window=replace(window, ops=ops), ops=current, stale=stale)
 
 
-def _judge(state: State, window: Window, budget: Budget) -> tuple[State, list[Action]]:
+def _judge(state: ModelState, window: Window, budget: Budget) -> tuple[ModelState, list[Action]]:
     now_s, run = window.start_s + window.duration_s, state.evidence.run
     if budget.cores <= 0 or run is None or (not window.epoch_end and now_s < state.judged_s + _JUDGE_EVERY_S):
         return state, []
@@ -132,7 +132,7 @@ def _judge(state: State, window: Window, budget: Budget) -> tuple[State, list[Ac
 
 
 def _propose(
-    costs: Costs, budget: Budget, state: State, solid: bool, ample: bool
+    costs: Costs, budget: Budget, state: ModelState, solid: bool, ample: bool
 ) -> tuple[list[Action], Trial | None]:
     bounds, settled = state.lessons.bounds, state.settled
     plan = sizing.plan(costs, budget, bounds)
@@ -152,7 +152,7 @@ def _propose(
     return [], None
 
 
-def moved(state: State, actions: list[Action], trial: Trial | None = None) -> State:
+def moved(state: ModelState, actions: list[Action], trial: Trial | None = None) -> ModelState:
     """Start on fresh evidence, under the settings that `actions` make."""
     if not actions:
         return state

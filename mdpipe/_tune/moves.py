@@ -10,7 +10,7 @@ from mdpipe._tune import gauges, sizing
 from mdpipe._tune.actions import DEPTH, WORKERS, Action, Key, Settings
 from mdpipe._tune.costs import Costs, OpCost
 from mdpipe._tune.evidence import settings_of
-from mdpipe._tune.sizing import Bound, Plan
+from mdpipe._tune.sizing import Bound, Target
 
 NOTICED_WAIT = 0.015
 _KEPT_SURPLUS = 1.18  # on top of the headroom, so that noise does not cut a pool
@@ -24,12 +24,12 @@ _AT_LIMIT = 0.97
 _DEPTH_FACTOR = 3
 
 
-def supply(plan: Plan, settings: Settings) -> float:
+def supply(plan: Target, settings: Settings) -> float:
     """The share of its need that the worst-served pool gets."""
     return min(min(1.0, settings[name, WORKERS] / need) if need else 1.0 for name, need in plan.needs.items())
 
 
-def resize(costs: Costs, budget: Budget, plan: Plan, settled: bool) -> list[Action]:
+def resize(costs: Costs, budget: Budget, plan: Target, settled: bool) -> list[Action]:
     """Size every pool for the rate that can be reached."""
     now, enough = settings_of(costs.window), 0.9 if settled else 0.95
     if costs.waited < NOTICED_WAIT or supply(plan, now) > enough * supply(plan, plan.settings):
@@ -51,7 +51,7 @@ def resize(costs: Costs, budget: Budget, plan: Plan, settled: bool) -> list[Acti
     return _actions(costs, target, why)
 
 
-def give_back(costs: Costs, plan: Plan, settled: bool) -> list[Action]:
+def give_back(costs: Costs, plan: Target, settled: bool) -> list[Action]:
     """Release idle workers and, when the trainer does not wait, depth."""
     now, fed = settings_of(costs.window), costs.waited < NOTICED_WAIT
     margin = _SETTLED_MARGIN if settled else 1.0
@@ -71,7 +71,7 @@ def give_back(costs: Costs, plan: Plan, settled: bool) -> list[Action]:
     return _actions(costs, target, why)
 
 
-def probe(costs: Costs, budget: Budget, plan: Plan, bounds: Mapping[Key, Bound]) -> list[Action]:
+def probe(costs: Costs, budget: Budget, plan: Target, bounds: Mapping[Key, Bound]) -> list[Action]:
     """Try more than the costs call for, when the trainer waits though no limit has been reached."""
     top = plan.limit
     near = 1 - NOTICED_WAIT if top.cause == "trainer" else _NEAR_LIMIT
@@ -115,15 +115,15 @@ def squeeze(costs: Costs, most: Settings, reason: str) -> list[Action]:
     return _actions(costs, {key: min(now[key], most[key]) for key in now}, lambda *_: reason)
 
 
-def _surplus(name: str, costs: Costs, plan: Plan, margin: float = 1.0) -> bool:
+def _surplus(name: str, costs: Costs, plan: Target, margin: float = 1.0) -> bool:
     cost, need = next(cost for cost in costs.ops if cost.op.name == name), plan.needs[name]
     # On a full machine a pool is busier than its costs imply.
     busy = min(cost.load * cost.op.workers * sizing.HEADROOM, need * _STRETCHED_SURPLUS)
     return cost.op.workers > math.ceil(max(need * _KEPT_SURPLUS, busy) * margin)
 
 
-def _sizing_reason(cost: OpCost, plan: Plan) -> str:
-    unit = "batch" if cost.op.name.startswith("BatchOp") else "row"
+def _sizing_reason(cost: OpCost, plan: Target) -> str:
+    unit = "batch" if cost.op.batches else "row"
     row_ms = 1000 * (cost.cpu_s + cost.wait_s)
     return (
         f"a {unit} takes {row_ms:.3g} ms, mostly {'waiting' if cost.waits else 'computing'}, and "

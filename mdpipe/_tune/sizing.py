@@ -49,7 +49,7 @@ class Limit:
 
 
 @dataclass(frozen=True)
-class Plan:
+class Target:
     settings: Settings
     limit: Limit
     needs: Mapping[str, float]  # workers, with headroom and before rounding
@@ -76,7 +76,7 @@ def limit(costs: Costs, budget: Budget, bounds: Mapping[Key, Bound]) -> Limit:
     return min(limits, key=lambda each: each.rate)
 
 
-def plan(costs: Costs, budget: Budget, bounds: Mapping[Key, Bound]) -> Plan:
+def plan(costs: Costs, budget: Budget, bounds: Mapping[Key, Bound]) -> Target:
     top = limit(costs, budget, bounds)
     best = _plan_for(costs, budget, bounds, top)
     for each in (_cushioned(costs, budget, bounds, best), best):
@@ -97,7 +97,7 @@ def plan(costs: Costs, budget: Budget, bounds: Mapping[Key, Bound]) -> Plan:
     best = _plan_for(costs, budget, ceilings, top, low)
     deeper = {key: BASE_DEPTH if key[1] == DEPTH else value for key, value in best.settings.items()}
     settings = deeper if fits(costs, budget, deeper, _MEMORY_FILL) else best.settings
-    return Plan(settings, Limit(min(top.rate, capacity(costs, settings)), cause), best.needs)
+    return Target(settings, Limit(min(top.rate, capacity(costs, settings)), cause), best.needs)
 
 
 def cut(costs: Costs, budget: Budget) -> Settings:
@@ -150,7 +150,7 @@ def allowed(cost: OpCost, key: Key, wanted: int, bounds: Mapping[Key, Bound]) ->
 
 def _plan_for(
     costs: Costs, budget: Budget, bounds: Mapping[Key, Bound], top: Limit, part: float = 1.0
-) -> Plan:
+) -> Target:
     settings: Settings = {}
     needs = {cost.op.name: part * _need(cost, costs, budget, top.rate) for cost in costs.ops}
     for cost in costs.ops:
@@ -159,7 +159,7 @@ def _plan_for(
     for cost in costs.ops:
         key = (cost.op.name, DEPTH)
         settings[key] = allowed(cost, key, _depth(cost, costs, settings), bounds)
-    planned = Plan(settings, top, needs)
+    planned = Target(settings, top, needs)
     return _throttled(costs, planned) if budget.strict_cores and top.cause == "cores" else planned
 
 
@@ -207,7 +207,7 @@ def worth_deepening(cost: OpCost, costs: Costs) -> bool:
     return cost.slot_bytes <= _LARGE_SLOT_BYTES or costs.waited <= 0.5
 
 
-def _cushioned(costs: Costs, budget: Budget, bounds: Mapping[Key, Bound], planned: Plan) -> Plan:
+def _cushioned(costs: Costs, budget: Budget, bounds: Mapping[Key, Bound], planned: Target) -> Target:
     """One slow chunk holds back all that its pool has in hand, and every ring must ride that out."""
     settings = dict(planned.settings)
     chunks = {cost.op.name: cost.chunk_steps(settings[cost.op.name, WORKERS]) for cost in costs.ops}
@@ -223,7 +223,7 @@ def _cushioned(costs: Costs, budget: Budget, bounds: Mapping[Key, Bound], planne
     return replace(planned, settings=settings)
 
 
-def _throttled(costs: Costs, planned: Plan) -> Plan:
+def _throttled(costs: Costs, planned: Target) -> Target:
     """Round one pool down, so that it holds the whole pipeline to the cores of the budget."""
     rate, options = planned.limit.rate, []
     for cost in costs.ops:

@@ -19,10 +19,11 @@ _DEMAND_EVERY_S = 0.5
 class Tuner:
     """Feeds windows to a policy and words its decisions. When not enabled it only observes."""
 
-    def __init__(self, policy: str, cadence: str, enabled: bool) -> None:
+    def __init__(self, policy: str, cadence: str, enabled: bool, cluster: str = "the cluster") -> None:
+        self._cluster = cluster  # what to call the place where remote ops run
         self._policy, self._cadence, self._enabled = policy, cadence, enabled
-        self._classic = classic.State()
-        self._model = model.State(between_epochs=cadence == "epoch")  # it measures for either policy
+        self._classic = classic.ClassicState()
+        self._model = model.ModelState(between_epochs=cadence == "epoch")  # it measures for either policy
         self._epoch: Window | None = None
         self._budget = Budget(1.0, 0, 0)
         self._warned = False
@@ -118,7 +119,7 @@ class Tuner:
         costs = self._costs()
         if costs is None:
             return explain.NO_EVIDENCE
-        return explain.explain(costs, self._budget, self._model.lessons.bounds, self._enabled)
+        return explain.explain(costs, self._budget, self._model.lessons.bounds, self._enabled, self._cluster)
 
     def verdict(self) -> Verdict | None:
         """On the settings that were measured, so that a resize at the very end does not void it."""

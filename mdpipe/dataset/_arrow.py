@@ -10,8 +10,8 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from mdpipe._transport.builder import as_array
-from mdpipe._transport.promotion import is_masked
+from mdpipe._shm.builder import as_array
+from mdpipe._shm.promotion import is_masked
 
 
 def record_batch(batched: bool, names: tuple[str, ...], item: tuple[Any, ...]) -> Any:

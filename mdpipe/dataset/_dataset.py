@@ -5,30 +5,41 @@ from __future__ import annotations
 import builtins
 from collections.abc import Callable, Mapping, Sequence
 from itertools import pairwise
-from typing import Any
+from typing import Any, TypeVar
 
 from mdpipe import config
 from mdpipe._ops.batched_map import BatchedMapOp
 from mdpipe._ops.batching import BatchInfo, BatchOp, Collator
 from mdpipe._ops.bucket import BucketOp
+from mdpipe._ops.counting import ConcatOp, EditOp, RepeatOp, SkipOp
 from mdpipe._ops.filter import FilterOp
 from mdpipe._ops.flat_map import FlatMapOp
 from mdpipe._ops.map import MapOp
 from mdpipe._ops.mix import MixOp
+from mdpipe._ops.op import Op
 from mdpipe._ops.pack import PackOp
 from mdpipe._ops.shuffle import ShuffleOp
 from mdpipe._ops.variable_batch import VariableBatchOp
 from mdpipe._ops.zip import ZipOp
-from mdpipe._plan.checks import check_bool, check_callable, check_int, check_names, check_number
-from mdpipe._plan.graph import Kind, Node
-from mdpipe._plan.placement import distributed
-from mdpipe.dataset import _cluster, _display, _nodes, _ranks, _splitting
+from mdpipe._plan.plan import PoolSize
+from mdpipe._util.checks import check_bool, check_callable, check_int, check_names, check_number
+from mdpipe.dataset import _display, _nodes, _ranks, _splitting
+from mdpipe.dataset._graph import Node
 from mdpipe.dataset._reading import Readable, open_rows
 
 Names = str | Sequence[str]
 Function = Callable[..., Any]
 
+_Method = TypeVar("_Method", bound=Function)
+
 _MAX_COUNT = 2**62
+SERIALIZABLE: dict[str, str] = {}  # the methods that `deserialize` may call, by their op's name in JSON
+
+
+def _serializable(method: _Method) -> _Method:
+    """For a method such as `flat_map`, whose op has the label "FlatMapOp" and its arguments as `params`."""
+    SERIALIZABLE[method.__name__.title().replace("_", "")] = method.__name__
+    return method
 
 
 class Dataset(Readable):
@@ -49,10 +60,14 @@ class Dataset(Readable):
     def _wrap(self, node: Node) -> Dataset:
         return Dataset(node, self._source or self)
 
-    def _then(self, kind: Kind, label: str, op: Any, params: Mapping[str, Any], **fields: Any) -> Dataset:
-        fields = {"columns": self._node.columns, "sequential": kind is Kind.SEQUENCE} | fields
-        return self._wrap(Node(kind, label, (self._node,), op, params=params, **fields))
+    def _then(
+        self, label: str, op: Op, params: Mapping[str, Any], pool: PoolSize | None = None, columns: Any = ...
+    ) -> Dataset:
+        """This dataset with one more op. By default the columns stay as they are."""
+        columns = self._node.columns if columns is ... else columns
+        return self._wrap(Node(label, op, (self._node,), columns, params, pool or PoolSize()))
 
+    @_serializable
     def map(
         self,
         operations: Function | Sequence[Function],
@@ -95,21 +110,19 @@ class Dataset(Readable):
         inputs = _nodes.known_columns("input_columns", input_columns, node)
         outputs = None if output_columns is None else check_names("output_columns", output_columns)
         group = check_int("group_size", group_size, 1) if check_bool("batched", batched) else 1
-        op = (BatchedMapOp if batched else MapOp)(
-            functions, inputs, outputs, _nodes.optional_function("worker_init", worker_init)
-        )
+        init = _nodes.optional_function("worker_init", worker_init)
+        common = functions, inputs, outputs, init, check_bool("stateful", stateful)
+        op = BatchedMapOp(*common, group) if batched else MapOp(*common)
         params = {"operations": functions, "input_columns": inputs, "output_columns": outputs}
         params |= _given(
             batched=batched, group_size=batched and group, stateful=stateful, worker_init=worker_init
         )
+        columns = _nodes.columns_after(node, inputs or (node.columns and node.columns[:1]), outputs)
         return self._then(
-            Kind.GROUPS, "MapOp", op, params,
-            columns=_nodes.columns_after(node, inputs or (node.columns and node.columns[:1]), outputs),
-            group=group, exact=not batched, fallible=True,
-            sequential=check_bool("stateful", stateful), stateful=stateful,
-            **_nodes.pool(num_parallel_workers, max_workers, pinned),
-        )  # fmt: skip
+            "MapOp", op, params, _nodes.pool(num_parallel_workers, max_workers, pinned), columns
+        )
 
+    @_serializable
     def batch(
         self,
         batch_size: int | Callable[[BatchInfo], int],
@@ -159,7 +172,7 @@ class Dataset(Readable):
         collator = Collator(pad_info=_nodes.check_pad_info(pad_info, self._node))
         return self._batch(batch_size, drop_remainder, collator, _nodes.pool(num_parallel_workers))
 
-    def _batch(self, size: Any, drop_remainder: bool, collator: Collator, pool: dict[str, Any]) -> Dataset:
+    def _batch(self, size: Any, drop_remainder: bool, collator: Collator, pool: PoolSize) -> Dataset:
         params = {"batch_size": size, "drop_remainder": check_bool("drop_remainder", drop_remainder)}
         params |= _given(
             per_batch_map=collator.per_batch_map, collate_fn=collator.collate_fn, pad_info=collator.pad_info
@@ -169,12 +182,11 @@ class Dataset(Readable):
             columns = None  # known only from what it returns
         if callable(size):
             varying = VariableBatchOp(size, drop_remainder, collator)
-            return self._then(Kind.SEQUENCE, "BatchOp", varying, params, columns=columns, batches=True)
+            return self._then("BatchOp", varying, params, columns=columns)
         op = BatchOp(check_int("batch_size", size, 1), drop_remainder, collator)
-        return self._then(
-            Kind.GROUPS, "BatchOp", op, params, columns=columns, batches=True, group=op.size, **pool
-        )
+        return self._then("BatchOp", op, params, pool, columns)
 
+    @_serializable
     def bucket_batch_by_length(
         self,
         column_names: Names,
@@ -215,20 +227,23 @@ class Dataset(Readable):
             pad_to_bucket_boundary=pad_to_bucket_boundary,
             drop_remainder=drop_remainder,
         )
-        return self._then(Kind.SEQUENCE, "BucketBatchByLengthOp", op, params, batches=True)
+        return self._then("BucketBatchByLengthOp", op, params)
 
+    @_serializable
     def pack(self, column: str, length: int, drop_remainder: bool = True) -> Dataset:
         """Join one column's sequences end to end, and cut them into rows of `length`. Other columns go."""
         names = _nodes.known_columns("column", [column], self._node)
         op = PackOp(column, check_int("length", length, 1), check_bool("drop_remainder", drop_remainder))
         params = {"column": column, "length": op.size, "drop_remainder": drop_remainder}
-        return self._then(Kind.SEQUENCE, "PackOp", op, params, columns=names)
+        return self._then("PackOp", op, params, columns=names)
 
+    @_serializable
     def shuffle(self, buffer_size: int) -> Dataset:
         """Give a random one of the next `buffer_size` rows at each step, afresh each epoch."""
         op = ShuffleOp(check_int("buffer_size", buffer_size, 2))
-        return self._then(Kind.SEQUENCE, "ShuffleOp", op, {"buffer_size": op.size})
+        return self._then("ShuffleOp", op, {"buffer_size": op.size})
 
+    @_serializable
     def filter(
         self,
         predicate: Function,
@@ -243,8 +258,9 @@ class Dataset(Readable):
         op = FilterOp(predicate, _nodes.known_columns("input_columns", input_columns, self._node))
         pool = _nodes.pool(num_parallel_workers, max_workers, pinned)
         params = {"predicate": predicate, "input_columns": op.inputs}
-        return self._then(Kind.GROUPS, "FilterOp", op, params, exact=False, fallible=True, **pool)
+        return self._then("FilterOp", op, params, pool)
 
+    @_serializable
     def flat_map(self, func: Function, num_parallel_workers: int | None = None) -> Dataset:
         """Replace each row by the rows of `func(*columns)`: a dataset, or an iterable of rows.
 
@@ -252,41 +268,43 @@ class Dataset(Readable):
         """
         check_callable("func", func)
         op, pool = FlatMapOp(func, open_rows), _nodes.pool(num_parallel_workers)
-        return self._then(
-            Kind.GROUPS, "FlatMapOp", op, {"func": func}, columns=None, exact=False, fallible=True, **pool
-        )
+        return self._then("FlatMapOp", op, {"func": func}, pool, columns=None)
 
+    @_serializable
     def repeat(self, count: int | None = None) -> Dataset:
         """Go through the dataset `count` times in each epoch; None or -1 means for ever."""
         count = None if count is None or count == -1 else check_int("count (or -1)", count, 1)
-        return self._then(Kind.REPEAT, "RepeatOp", None, {"count": count}, count=count)
+        return self._then("RepeatOp", RepeatOp(count), {"count": count})
 
+    @_serializable
     def take(self, count: int = -1) -> Dataset:
         """The first `count` rows of each pass; -1 means all."""
         if count == -1:
             return self._wrap(self._node)
         return self._wrap(_nodes.take(self._node, check_int("count (or -1)", count, 1, _MAX_COUNT)))
 
+    @_serializable
     def skip(self, count: int) -> Dataset:
         """All but the first `count` rows of each pass."""
         count = check_int("count", count, 0, _MAX_COUNT)
-        return self._then(Kind.SKIP, "SkipOp", None, {"count": count}, count=count)
+        return self._then("SkipOp", SkipOp(count), {"count": count})
 
+    @_serializable
     def project(self, columns: Names) -> Dataset:
         """Only these columns, in this order."""
         return self._wrap(_nodes.project(self._node, check_names("columns", columns)))
 
+    @_serializable
     def rename(self, input_columns: Names, output_columns: Names) -> Dataset:
         """Give columns new names."""
         old, new = check_names("input_columns", input_columns), check_names("output_columns", output_columns)
         _nodes.known_columns("input_columns", old, self._node)
         if len(old) != len(new):
             raise ValueError(f"input_columns has {len(old)} names, and output_columns {len(new)}")
-        columns, params = (
-            _nodes.columns_after(self._node, old, new),
-            {"input_columns": old, "output_columns": new},
+        params = {"input_columns": old, "output_columns": new}
+        return self._then(
+            "RenameOp", EditOp(old, new), params, columns=_nodes.columns_after(self._node, old, new)
         )
-        return self._then(Kind.EDIT, "RenameOp", None, params, columns=columns, edit=(old, new))
 
     def distribute(self, address: str | None = None) -> Dataset:
         """Run every op up to here on a Ray cluster. Later ops stay on this machine; the data is the same.
@@ -295,7 +313,9 @@ class Dataset(Readable):
         has joined with `ray.init`, or else that of `RAY_ADDRESS`, or else the one running on this machine.
         It needs the extra `mdpipe[ray]`.
         """
-        return self._wrap(distributed(self._node, _cluster.check_address(address)))
+        from mdpipe._runtime.ray import RayCluster
+
+        return self._wrap(self._node.on(RayCluster.at(address)))
 
     def apply(self, apply_func: Callable[[Dataset], Dataset]) -> Dataset:
         """`apply_func(self)`, for chaining."""
@@ -309,9 +329,9 @@ class Dataset(Readable):
     def concat(self, datasets: Dataset | Sequence[Dataset]) -> Dataset:
         """This dataset's rows, then those of the others, which must have the same columns. Also `+`."""
         nodes, columns = _aligned([self, *_datasets("datasets", datasets)])
-        if nodes[0].kind is Kind.CONCAT:  # a long chain of `+` stays flat
+        if isinstance(nodes[0].op, ConcatOp):  # a long chain of `+` stays flat
             nodes = (*nodes[0].inputs, *nodes[1:])
-        return self._wrap(Node(Kind.CONCAT, "ConcatOp", nodes, columns=columns, count=len(nodes)))
+        return self._wrap(Node("ConcatOp", ConcatOp(len(nodes)), nodes, columns))
 
     __add__ = concat
 
@@ -385,7 +405,7 @@ def zip(datasets: Sequence[Dataset]) -> Dataset:
     nodes = tuple(item._node for item in items)
     known = all(node.columns for node in nodes)
     columns = _nodes.distinct([name for node in nodes for name in node.columns or ()])
-    return items[0]._wrap(Node(Kind.GROUPS, "ZipOp", nodes, ZipOp(), columns if known else None, workers=1))
+    return items[0]._wrap(Node("ZipOp", ZipOp(), nodes, columns if known else None, pool=PoolSize(1)))
 
 
 def mix(datasets: Sequence[Dataset], weights: Sequence[float] | None = None) -> Dataset:
@@ -401,5 +421,5 @@ def mix(datasets: Sequence[Dataset], weights: Sequence[float] | None = None) -> 
         raise ValueError(f"weights must hold a number for each of the {len(items)} datasets, not all 0")
     nodes, columns = _aligned([item for item, share in builtins.zip(items, shares) if share])
     op = MixOp([share for share in shares if share])
-    node = Node(Kind.SEQUENCE, "MixOp", nodes, op, columns, {"weights": op.weights}, sequential=True)
+    node = Node("MixOp", op, nodes, columns, {"weights": op.weights})
     return items[0]._wrap(_ranks.own_draws(node))

@@ -10,8 +10,9 @@ from typing import Any
 
 from mdpipe._metrics.text import markup, printable
 from mdpipe._ops.rowwise import describe_function
-from mdpipe._plan.graph import Kind, Node, Plan, Settings, make_plan
-from mdpipe._plan.placement import fused_into
+from mdpipe._plan.plan import Plan, PlanNode
+from mdpipe._plan.settings import Settings
+from mdpipe.dataset._graph import Node, make_plan
 
 _MAX_ITEMS = 12
 _MAX_TEXT = 120
@@ -22,14 +23,9 @@ _UNSHOWN = ("num_parallel_workers", "data", "op_type", "changes")
 
 def caption(node: Node) -> str:
     """The arguments that say what an op does."""
-    params = dict(node.params)
-    if node.kind is Kind.EDIT and node.edit and not params:
-        params["columns"] = node.edit[0]
-    if node.kind is Kind.TAKE:
-        params["count"] = node.count
     parts = [
         _show(value, bare=True) if name in _UNNAMED else f"{name}={_show(value)}"
-        for name, value in params.items()
+        for name, value in node.params.items()
         if value is not None and value is not False and name not in _UNSHOWN
     ]
     return _shortened(printable(", ".join(parts)), _MAX_CAPTION)
@@ -39,7 +35,7 @@ def stage_captions(root: Node, plan: Plan) -> tuple[str, ...]:
     """For each pool, with the remote ops that run inside it."""
     texts = [caption(node) for node in root.walk()]
     return tuple(
-        "; ".join([texts[stage.number], *(f"runs {op.name}: {texts[op.number]}" for op in fused_into(stage))])
+        "; ".join([texts[stage.number], *(f"runs {op.name}: {texts[op.number]}" for op in stage.includes)])
         for stage in plan.stages
     )
 
@@ -62,8 +58,8 @@ def _shortened(text: str, most: int) -> str:
 def _lines(root: Node) -> Iterator[tuple[str, str, str]]:
     """(the drawing to its left, name, caption) for each op, from the last one to the sources."""
 
-    def walk(node: Node, placed: Node, first: str, rest: str) -> Iterator[tuple[str, str, str]]:
-        yield first, placed.name or node.label, caption(node)
+    def walk(node: Node, placed: PlanNode, first: str, rest: str) -> Iterator[tuple[str, str, str]]:
+        yield first, placed.name, caption(node)
         for at, pair in enumerate(zip(node.inputs, placed.inputs), 1):
             last = at == len(node.inputs)
             yield from walk(*pair, rest + ("└─ " if last else "├─ "), rest + ("   " if last else "│  "))

@@ -10,22 +10,21 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import replace
 from logging import WARNING
-from typing import Any
+from typing import Any, cast
 
-from mdpipe._ops.kernels import compile_chain, flatten, is_builtin
+from mdpipe._kernels import compile_chain, flatten, is_builtin
+from mdpipe._ops.counting import ConcatOp, RepeatOp, SkipOp, TakeOp
 from mdpipe._ops.map import MapOp
-from mdpipe._ops.shuffle import ShuffleOp
-from mdpipe._plan.cursor import Place, Saved
-from mdpipe._plan.graph import Kind, Node, Plan
+from mdpipe._plan.plan import Plan
 from mdpipe._runtime.log import log
+from mdpipe._schedule.resume import Records
 from mdpipe.dataset import _tree
+from mdpipe.dataset._graph import Node
 
 Layout = Mapping[str, Any]  # "shards" and "batch_sizes"
 
 
-def translate(
-    root: Node, plan: Plan, theirs: Layout, ours: Layout, saved: dict[Place, Saved]
-) -> dict[Place, Saved]:
+def translate(root: Node, plan: Plan, theirs: Layout, ours: Layout, saved: Records) -> Records:
     """The saved records as this rank needs them. `root` is the plan's graph with its ops."""
     try:
         _check_indexed(root, plan)
@@ -51,18 +50,17 @@ def _words(layout: Layout) -> str:
 def _check_indexed(root: Node, plan: Plan) -> None:
     for node, placed in zip(root.walk(), plan.root.walk()):
         own = "; give each rank the state that it saved"
-        if node.exact and not placed.exact:
+        if node.traits.one_to_one and not placed.traits.one_to_one:
             raise ValueError(f"ErrorSamplesMode.SKIP moves the rows of {placed.name} within each shard{own}")
-        ignores_values = node.kind is not Kind.SEQUENCE or isinstance(node.op, ShuffleOp)
-        if not node.exact or node.fed or node.stateful or not ignores_values:
+        if not (node.traits.one_to_one or node.op.reorders) or node.sampler or node.traits.stateful:
             raise ValueError(f"the position of {placed.name} depends on the shard's own rows{own}")
 
 
 def _check_alike(root: Node, theirs: Layout, ours: Layout) -> None:
     """Shards of one length have the same records, so one rank's state serves them all."""
     for node, old, new in zip(root.walk(), _as_on(root, theirs).walk(), _as_on(root, ours).walk()):
-        if not node.inputs and old.count != new.count:
-            raise ValueError(f"the two shards of {node.label} have {old.count} and {new.count} rows")
+        if not node.inputs and (before := _tree.length(old)) != (now := _tree.length(new)):
+            raise ValueError(f"the two shards of {node.label} have {before} and {now} rows")
 
 
 def _as_on(root: Node, layout: Layout) -> Node:
@@ -71,20 +69,21 @@ def _as_on(root: Node, layout: Layout) -> Node:
 
     def rebuilt(node: Node) -> Node:
         node = replace(node, inputs=tuple(map(rebuilt, node.inputs)))
-        if node.batches:
-            return replace(node, op=replace(node.op, size=next(sizes)))
+        op: Any = node.op
+        if node.traits.batches:
+            return replace(node, op=replace(op, size=next(sizes)))
         if node.inputs:
             return node
         count, number, exact = next(shards)
-        selection = replace(node.op.selection, num_shards=count, shard_id=number, exact=exact)
-        return replace(node, op=replace(node.op, selection=selection), count=selection.length)
+        selection = replace(op.selection, num_shards=count, shard_id=number, exact=exact)
+        return replace(node, op=replace(op, selection=selection))
 
     return rebuilt(root)
 
 
-def _resized(root: Node, theirs: Layout, ours: Layout, saved: dict[Place, Saved]) -> dict[Place, Saved]:
+def _resized(root: Node, theirs: Layout, ours: Layout, saved: Records) -> Records:
     nodes = list(root.walk())
-    batches = [node for node in nodes if node.batches]
+    batches = [node for node in nodes if node.traits.batches]
     rows = list(batches[0].inputs[0].walk()) if batches else nodes
     if len(batches) > 1 or any(node not in rows for node in nodes if not node.inputs):
         raise ValueError("all rows must pass through one BatchOp, and no other")
@@ -93,14 +92,15 @@ def _resized(root: Node, theirs: Layout, ours: Layout, saved: dict[Place, Saved]
         if old_count * old_size != count * size:
             raise ValueError(f"the global batch would change from {old_count * old_size} to {count * size}")
     for node in nodes:
-        if node.kind is Kind.SEQUENCE:
+        if node.traits.holds_rows:
             raise ValueError(f"{node.label} holds rows of each shard; let the source shuffle instead")
-        if node in rows and node.kind in (Kind.TAKE, Kind.SKIP):
+        if node in rows and isinstance(node.op, TakeOp | SkipOp):
             raise ValueError(f"{node.label} counts each rank's rows; put it after batch, or before shard")
-        if node in rows and node.kind in (Kind.REPEAT, Kind.CONCAT):
+        if node in rows and isinstance(node.op, RepeatOp | ConcatOp):
             _check_unpadded(node, {*_counts(theirs), *_counts(ours)})
     old_steps, steps = (
-        _tree.length(next(n for n in _as_on(root, each).walk() if n.batches)) for each in (theirs, ours)
+        _tree.length(next(n for n in _as_on(root, each).walk() if n.traits.batches))
+        for each in (theirs, ours)
     )
     if old_steps != steps:
         raise ValueError(f"a pass through BatchOp would have {steps} steps, not {old_steps}")
@@ -116,7 +116,7 @@ def _resized(root: Node, theirs: Layout, ours: Layout, saved: dict[Place, Saved]
 
 def _check_unpadded(join: Node, counts: set[int]) -> None:
     for source in (node for node in join.walk() if not node.inputs):
-        selection = source.op.selection
+        selection = cast(Any, source.op).selection
         if selection.num_samples or any(selection.order.length % count for count in counts):
             raise ValueError(
                 f"the ranks do not divide the {selection.order.length} rows of {source.label} evenly, so "
@@ -133,7 +133,7 @@ def _check_draws(after_rows: list[Node]) -> None:
                 raise ValueError(
                     f"{type(each).__name__} draws for a whole batch, and the batches would change"
                 )
-    if names := [node.label for node in after_rows if node.op is not None and node.op.user_code()]:
+    if names := [node.label for node in after_rows if node.op.user_code()]:
         log(
             WARNING,
             f"The size of each rank's batch has changed. The rows stay the same, but a function that "

@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 
 from mdpipe import config
-from mdpipe._backends.run import Position
 from mdpipe._metrics.stats import Stats
-from mdpipe._plan.checks import check_bool, check_int
-from mdpipe._plan.graph import MAX_DEPTH
-from mdpipe._transport import promotion
+from mdpipe._plan.settings import MAX_DEPTH
+from mdpipe._runtime.trainer.run import Position
+from mdpipe._shm import promotion
+from mdpipe._util.checks import check_bool, check_int
 from mdpipe.dataset._dataset import Dataset
 from mdpipe.dataset._iterator import Iterator
 

@@ -7,12 +7,12 @@ from collections.abc import Callable, Mapping
 from typing import Any, Generic, TypeVar
 
 from mdpipe._metrics.stats import Stats
-from mdpipe._plan.checks import check_int
-from mdpipe._plan.cursor import Cursor
 from mdpipe._plan.errors import PipelineError
-from mdpipe._plan.graph import MAX_DEPTH, MAX_WORKERS, Node, Settings
-from mdpipe._plan.placement import fused_into
+from mdpipe._plan.settings import MAX_DEPTH, MAX_WORKERS, Settings
+from mdpipe._schedule.resume import Cursor
+from mdpipe._util.checks import check_int
 from mdpipe.dataset import _launch, _ranks, _tree
+from mdpipe.dataset._graph import Node
 from mdpipe.dataset._state import StateFormat
 
 _T = TypeVar("_T")
@@ -44,6 +44,7 @@ class Iterator(Generic[_T]):
         self._epochs = epochs
         self._closes_itself = closes_itself
         self._convert = convert
+        self._columns = root.columns
         self._run = run = _launch.start(root, settings, epochs, quiet)
         self._close = weakref.finalize(self, run.close)
         self._state = StateFormat(root, run.plan)
@@ -87,7 +88,7 @@ class Iterator(Generic[_T]):
 
     def get_col_names(self) -> list[str]:
         """The column names, in order. After a `flat_map` they are known from the first item on."""
-        return list(self._run.plan.root.columns or self._run.names)
+        return list(self._columns or self._run.names)
 
     def stats(self) -> Stats:
         """A snapshot of the pools and rings; after `close`, the last one."""
@@ -107,14 +108,15 @@ class Iterator(Generic[_T]):
         """
         stages = {node.name: node for node in self._run.plan.stages}
         for name, stage in stages.items():
-            if any(each.name == op for each in fused_into(stage)):
-                raise ValueError(f"{op} runs inside the Ray actors of {name}; resize that op")
+            if any(each.name == op for each in stage.includes):
+                workers_name = self._run.plan.cluster.workers_name
+                raise ValueError(f"{op} runs inside the {workers_name} of {name}; resize that op")
         if op not in stages:
             raise ValueError(f"there is no op {op!r}; the ops are {list(stages)}")
         node, workers, depth = stages[op], num_parallel_workers, prefetch_size
         if workers is not None:
-            what = f"num_parallel_workers of {'the sequential op ' * node.sequential}{op}"
-            workers = check_int(what, workers, node.min_workers, node.max_workers or MAX_WORKERS)
+            what = f"num_parallel_workers of {'the sequential op ' * node.traits.sequential}{op}"
+            workers = check_int(what, workers, node.pool.min_workers, node.pool.max_workers or MAX_WORKERS)
         if depth is not None:
             depth = check_int("prefetch_size", depth, 1, MAX_DEPTH)
         self._check_open()

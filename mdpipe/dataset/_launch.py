@@ -9,15 +9,17 @@ from functools import partial
 from logging import INFO
 
 from mdpipe import config
-from mdpipe._backends.contract import Backend
-from mdpipe._backends.feeding import Feeder
-from mdpipe._backends.inline import InlineBackend
-from mdpipe._backends.local import LocalBackend
-from mdpipe._backends.run import Run
-from mdpipe._plan.graph import Node, Plan, Settings, make_plan
+from mdpipe._plan.plan import Plan
+from mdpipe._plan.settings import Settings
 from mdpipe._runtime.log import log
-from mdpipe._runtime.messages import Sizes
-from mdpipe.dataset import _cluster, _display, _tree
+from mdpipe._runtime.messages import Sizes, Tuned
+from mdpipe._runtime.trainer.backend import Backend
+from mdpipe._runtime.trainer.inline import InlineBackend
+from mdpipe._runtime.trainer.local import LocalBackend
+from mdpipe._runtime.trainer.run import Run
+from mdpipe._runtime.trainer.samplers import UserSamplers
+from mdpipe.dataset import _display, _tree
+from mdpipe.dataset._graph import Node, make_plan
 
 
 def start(
@@ -35,14 +37,15 @@ def start(
     if settings.debug:
         backend = InlineBackend(plan, ops)
     else:
-        plan, ops = _cluster.placed(plan, ops)
+        if clusters := [node.cluster for node in root.walk() if node.cluster is not None]:
+            plan, ops = clusters[0].place(plan, ops, clusters[1:])
         plan = replace(plan, captions=_display.stage_captions(root, plan), quiet=quiet)
         backend = LocalBackend(plan, ops, *_tuning(root, plan))
-    feeds = {number: node.feed for number, node in enumerate(root.walk()) if node.fed}
-    return Run(plan, backend, Feeder(feeds), seed, lookahead)
+    samplers = {number: node.sampler for number, node in enumerate(root.walk()) if node.sampler}
+    return Run(plan, backend, UserSamplers(samplers), seed, lookahead)
 
 
-def _tuning(root: Node, plan: Plan) -> tuple[Sizes, Callable[..., None] | None]:
+def _tuning(root: Node, plan: Plan) -> tuple[Sizes, Callable[[Tuned], None] | None]:
     """The sizes to start from, and what saves the result."""
     loaded = None if plan.quiet else config._loaded
     saves = plan.settings.autotune and plan.settings.autotune_prefix is not None

@@ -7,25 +7,25 @@ from dataclasses import replace
 from typing import Any
 
 from mdpipe._ops.batching import PadInfo
-from mdpipe._plan.checks import check_bool, check_callable, check_int, check_names
-from mdpipe._plan.graph import MAX_WORKERS, Kind, Node
-from mdpipe._transport.block import replaced_names
+from mdpipe._ops.counting import EditOp, TakeOp
+from mdpipe._plan.plan import PoolSize
+from mdpipe._plan.settings import MAX_WORKERS
+from mdpipe._shm.row_batch import replaced_names
+from mdpipe._util.checks import check_bool, check_callable, check_int, check_names
+from mdpipe.dataset._graph import Node
 
 
-def pool(
-    num_parallel_workers: int | None, max_workers: int | None = None, pinned: bool = False
-) -> dict[str, Any]:
-    """A node's fields for the user's say in its pool."""
+def pool(num_parallel_workers: int | None, max_workers: int | None = None, pinned: bool = False) -> PoolSize:
     workers = num_parallel_workers
     if workers is not None:
         workers = check_int("num_parallel_workers", workers, 1, MAX_WORKERS)
     if max_workers is not None:
         max_workers = check_int("max_workers", max_workers, workers or 1, MAX_WORKERS)
     if not check_bool("pinned", pinned):
-        return {"workers": workers, "max_workers": max_workers}
+        return PoolSize(workers, max_workers=max_workers)
     if workers is None:
         raise ValueError("pinned=True needs num_parallel_workers: the pool then keeps that size")
-    return {"workers": workers, "min_workers": workers, "max_workers": workers}
+    return PoolSize(workers, min_workers=workers, max_workers=workers)
 
 
 def optional_function(name: str, function: Any) -> Any:
@@ -78,22 +78,16 @@ def check_pad_info(pad_info: Any, node: Node) -> PadInfo | None:
     return checked
 
 
-def keeps_rows(node: Node) -> bool:
-    """Whether each row gives one row, whatever the others are."""
-    return node.kind is Kind.EDIT or (node.label == "MapOp" and not node.stateful)
-
-
 def changed(source: Node, op: Any, change: str, arguments: Mapping[str, Any]) -> Node:
     """A source that reads other rows than its own arguments say. The change is kept for `serialize`."""
     params = {**source.params, "changes": [*source.params.get("changes", ()), [change, arguments]]}
-    count = op.selection.length if source.kind is Kind.INDEXED else source.count
-    return replace(source, op=op, count=count, params=params)
+    return replace(source, op=op, params=params)
 
 
 def take(node: Node, count: int) -> Node:
-    return Node(Kind.TAKE, "TakeOp", (node,), columns=node.columns, params={"count": count}, count=count)
+    return Node("TakeOp", TakeOp(count), (node,), node.columns, {"count": count})
 
 
 def project(node: Node, names: tuple[str, ...]) -> Node:
     known_columns("columns", names, node)
-    return Node(Kind.EDIT, "ProjectOp", (node,), columns=names, params={"columns": names}, edit=(names, None))
+    return Node("ProjectOp", EditOp(names), (node,), names, {"columns": names})

@@ -11,9 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from mdpipe._ops.kernels import Transform
+from mdpipe._kernels import Transform
 from mdpipe._ops.rowwise import describe_function
-from mdpipe._plan.recorded import Recorded
+from mdpipe._util.recorded import Recorded
 
 _DTYPES = ("data_type", "output_type")
 _USERS_KEYS = ("class_indexing", "pad_info")  # dicts whose keys are no tags of ours

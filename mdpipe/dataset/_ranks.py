@@ -4,21 +4,22 @@ from __future__ import annotations
 
 from dataclasses import replace
 from logging import WARNING
-from typing import Any
+from typing import Any, cast
 
-from mdpipe._ops.iterating import GeneratorOp
+from mdpipe._ops.counting import SkipOp, TakeOp
+from mdpipe._ops.generator_source import GeneratorOp
 from mdpipe._ops.mix import MixOp
 from mdpipe._ops.op import ENDLESS
 from mdpipe._ops.order import Selection, Window
-from mdpipe._ops.shuffle import ShuffleOp
-from mdpipe._ops.split import SplitOp
-from mdpipe._ops.streaming import BlocksOp
+from mdpipe._ops.split_source import SplitReaderOp
+from mdpipe._ops.subset import SubsetOp
 from mdpipe._ops.zip import ZipOp
-from mdpipe._plan.checks import check_bool, check_int
-from mdpipe._plan.graph import Kind, Node, Settings
+from mdpipe._plan.settings import Settings
 from mdpipe._runtime import ranks
 from mdpipe._runtime.log import log
+from mdpipe._util.checks import check_bool, check_int
 from mdpipe.dataset import _nodes, _tree
+from mdpipe.dataset._graph import Node
 
 
 def shard(
@@ -45,7 +46,7 @@ def shard(
         if not node.inputs:
             op = _sharded_op(node, place | {"exact": exact})
             return replace(_nodes.changed(node, op, "shard", given), steps_per_epoch=steps_per_epoch)
-        if node.kind in (Kind.TAKE, Kind.SKIP) and (narrowed := _narrowed(node)):
+        if isinstance(node.op, TakeOp | SkipOp) and (narrowed := _narrowed(node)):
             return push(narrowed)
         _check_passable(node)
         return own_draws(replace(node, inputs=tuple(map(push, node.inputs))))
@@ -65,16 +66,16 @@ def _from_launcher() -> tuple[int, int]:
 
 
 def _sharded_op(source: Node, place: dict[str, Any]) -> Any:
-    op = source.op
-    if source.fed:
+    op: Any = source.op
+    if source.sampler:
         raise ValueError(
             f"cannot shard {source.label}: your sampler chooses its rows, so shard in the sampler"
         )
-    if _tree.shards(source)[0][0] > 1:
+    if op.shard().count > 1:
         raise ValueError(f"cannot shard {source.label}: it is already sharded")
-    if isinstance(op, BlocksOp | GeneratorOp):
+    if isinstance(op, SplitReaderOp | GeneratorOp):
         op = replace(op, **place)
-        if isinstance(op, BlocksOp) and op.num_shards > 1:
+        if isinstance(op, SplitReaderOp) and op.num_shards > 1:
             op.count_rows()  # once here, and not again in each worker
         return op
     whole: Selection = op.selection
@@ -84,15 +85,15 @@ def _sharded_op(source: Node, place: dict[str, Any]) -> Any:
 
 def _narrowed(node: Node) -> Node | None:
     """The same rows with no take or skip, if the source can leave out the others."""
-    if node.kind not in (Kind.TAKE, Kind.SKIP):
+    if not isinstance(node.op, TakeOp | SkipOp):
         return node
     below = _narrowed(node.inputs[0])
-    bounds = (0, node.count) if node.kind is Kind.TAKE else (node.count or 0, None)
+    bounds = (0, node.op.count) if isinstance(node.op, TakeOp) else (node.op.count, None)
     return below and window(below, *bounds)
 
 
 def window(node: Node, start: int, stop: int | None) -> Node | None:
-    if _nodes.keeps_rows(node):
+    if node.op.row_wise:
         below = _narrowed(node.inputs[0])
         below = below and window(below, start, stop)
         return below and replace(node, inputs=(below,))
@@ -101,19 +102,19 @@ def window(node: Node, start: int, stop: int | None) -> Node | None:
         return None
     last = whole.length if stop is None else min(check_int("stop", stop, 0, 2**62), whole.length)
     order = Window(whole.order, check_int("start", start, 0, 2**62), max(0, last - start))
-    op = replace(node.op, selection=Selection(order))
+    op = replace(cast(Any, node.op), selection=Selection(order))
     return _nodes.changed(node, op, "window", {"start": start, "stop": stop})
 
 
 def _check_passable(node: Node) -> None:
     """Refuse an op that would mean something else if each rank ran it on its own share."""
     advice = "put shard() before it"
-    if node.kind in (Kind.TAKE, Kind.SKIP):
+    if isinstance(node.op, TakeOp | SkipOp):
         reason = "it would count each rank's rows, not all rows"
         advice += "; in place of a stream's num_samples, put take() after shard()"
-    elif node.stateful:
+    elif node.traits.stateful:
         reason = "it is stateful, and would no longer see every row"
-    elif isinstance(node.op, SplitOp):
+    elif isinstance(node.op, SubsetOp):
         reason, advice = "it picks rows by their place", "split the source itself"
     elif isinstance(node.op, ZipOp) and (len(ways := set(map(_dealing, node.inputs))) > 1 or None in ways):
         reason = "its inputs are not sources of one kind and length, so other rows would be paired"
@@ -131,10 +132,10 @@ def _dealing(node: Node) -> tuple[bool, float] | None:
     plain = _narrowed(node)
     if plain is None or (rows := _tree.length(plain)) is None:
         return None
-    if _nodes.keeps_rows(plain) or isinstance(plain.op, ZipOp):
+    if plain.op.row_wise or isinstance(plain.op, ZipOp):
         return _dealing(plain.inputs[0])
-    runs = isinstance(plain.op, BlocksOp)
-    return None if plain.inputs or (runs and plain.op.shuffle) else (runs, rows)
+    runs = isinstance(plain.op, SplitReaderOp)
+    return None if plain.inputs or (runs and plain.op.draws_order()) else (runs, rows)
 
 
 def own_draws(node: Node) -> Node:
@@ -144,7 +145,7 @@ def own_draws(node: Node) -> Node:
     """
     if not isinstance(node.op, MixOp) or _tree.length(node) != ENDLESS:
         return node
-    return replace(node, op=replace(node.op, shard_id=max(shard[1] for shard in _tree.shards(node))))
+    return replace(node, op=replace(node.op, shard_id=max(shard.number for shard in _tree.shards(node))))
 
 
 def warn_of_unequal_steps(root: Node, settings: Settings) -> None:
@@ -152,7 +153,7 @@ def warn_of_unequal_steps(root: Node, settings: Settings) -> None:
     _warn_of_early_shard(root)
     if _tree.steps_per_epoch(root):
         return
-    shards = [shard for shard in _tree.shards(root) if shard[0] > 1]
+    shards = [shard for shard in _tree.shards(root) if shard.count > 1]
     if shards and not any(exact for _, _, exact in shards) and (cause := _unequal(root, settings)):
         log(
             WARNING,
@@ -187,9 +188,9 @@ def _unequal(node: Node, settings: Settings) -> str | None:
     for child in node.inputs:
         if cause := _unequal(child, settings):
             return cause
-    if node.fallible and settings.error_mode == "skip":
+    if node.traits.fallible and settings.error_mode == "skip":
         return f"{node.label} skips bad rows (ErrorSamplesMode.REPLACE would keep the count)"
-    if node.op is None or isinstance(node.op, MixOp | ShuffleOp):
+    if not node.traits.pooled or isinstance(node.op, MixOp):
         return None
     if node.op.length([1] * len(node.inputs)) is None:
         return f"only a run can tell how many rows {node.label} gives"

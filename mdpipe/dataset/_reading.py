@@ -11,11 +11,13 @@ from typing import Any, TypeVar
 import numpy as np
 
 from mdpipe import config
+from mdpipe._ops.counting import RepeatOp
 from mdpipe._ops.op import ENDLESS
-from mdpipe._plan.checks import check_bool, check_int, check_names
-from mdpipe._plan.graph import Kind, Node, Settings
+from mdpipe._plan.settings import Settings
 from mdpipe._runtime.log import log
+from mdpipe._util.checks import check_bool, check_int, check_names
 from mdpipe.dataset import _nodes, _tree
+from mdpipe.dataset._graph import Node
 from mdpipe.dataset._iterator import Iterator
 from mdpipe.dataset._tensor import as_tensor
 
@@ -174,18 +176,17 @@ class Readable:
 
     def get_batch_size(self) -> int:
         """The size given to the last `batch`: 1 if there is none, and -1 if it varies."""
-        return next(
-            (n.group if n.kind is Kind.GROUPS else -1 for n in self._spine() if n.label == "BatchOp"), 1
-        )
+        return next(filter(None, (node.op.batch_size() for node in self._spine())), 1)
 
     def get_repeat_count(self) -> int:
         """The count given to the last `repeat`: 1 if there is none, and -1 for no end."""
-        return next((n.count or -1 for n in self._spine() if n.kind is Kind.REPEAT and n.count != 1), 1)
+        ops = (node.op for node in self._spine())
+        return next((op.count or -1 for op in ops if isinstance(op, RepeatOp) and op.count != 1), 1)
 
 
 def _is_batched(node: Node) -> bool:
-    unbatches = node.label in ("FlatMapOp", "PackOp") or not node.inputs
-    return node.batches or (not unbatches and all(map(_is_batched, node.inputs)))
+    unbatches = node.op.unbatches or not node.inputs
+    return node.traits.batches or (not unbatches and all(map(_is_batched, node.inputs)))
 
 
 def open_rows(result: Any, seed: int) -> Iterable[tuple[tuple[str, ...], Sequence[Any]]] | None:

@@ -9,31 +9,18 @@ from dataclasses import replace
 from typing import Any
 
 from mdpipe import config
-from mdpipe._plan.checks import check_int
-from mdpipe._plan.files import write_atomically
-from mdpipe._plan.graph import MAX_DEPTH, MAX_WORKERS, POOLED, Node
+from mdpipe._plan.settings import MAX_DEPTH, MAX_WORKERS
 from mdpipe._runtime import limits
 from mdpipe._tune import saved
+from mdpipe._util.checks import check_int
+from mdpipe._util.files import write_atomically
 from mdpipe.dataset import _plain, _ranks, _splitting, _tree
-from mdpipe.dataset._dataset import Dataset, mix, zip
+from mdpipe.dataset._dataset import SERIALIZABLE, Dataset, mix, zip
+from mdpipe.dataset._graph import Node
 
 VERSION = 1
 MAX_FILE_BYTES = 256 * 2**20
 
-_METHODS = {
-    "Batch": "batch",
-    "BucketBatchByLength": "bucket_batch_by_length",
-    "Filter": "filter",
-    "FlatMap": "flat_map",
-    "Map": "map",
-    "Pack": "pack",
-    "Project": "project",
-    "Rename": "rename",
-    "Repeat": "repeat",
-    "Shuffle": "shuffle",
-    "Skip": "skip",
-    "Take": "take",
-}
 _CHANGES: dict[str, Callable[..., Node | None]] = {
     "shard": _ranks.shard,
     "split": _splitting.at_source,
@@ -123,7 +110,7 @@ def _check_loadable(tree: Any, advice: str) -> None:
         )
     if not tree["children"]:
         _plain.built_in(name, Dataset, "sources")
-    elif name not in (*_METHODS, "Concat", "Mix", "Split", "Zip"):
+    elif name not in (*SERIALIZABLE, "Concat", "Mix", "Split", "Zip"):
         raise ValueError(f"the op {name!r:.80} cannot be made from JSON")
 
 
@@ -143,9 +130,9 @@ def _build(tree: dict[str, Any], tuned: Mapping[str, saved.SavedOp]) -> Dataset:
     elif name == "Split":
         made = children[0]._wrap(_splitting.by_position(children[0]._node, **arguments))
     else:
-        method = "padded_batch" if name == "Batch" and "pad_info" in tree else _METHODS[name]
+        method = "padded_batch" if name == "Batch" and "pad_info" in tree else SERIALIZABLE[name]
         made = getattr(children[0], method)(**arguments)
-    return made._wrap(_with_pool(made._node, tree, tuned)) if made._node.kind in POOLED else made
+    return made._wrap(_with_pool(made._node, tree, tuned)) if made._node.traits.pooled else made
 
 
 def _source(source: Dataset, changes: Any) -> Dataset:
@@ -167,4 +154,4 @@ def _with_pool(node: Node, tree: dict[str, Any], tuned: Mapping[str, saved.Saved
     limited: dict[str, Any] = {
         field: min(value, MAX_DEPTH if field == "depth" else MAX_WORKERS) for field, value in fields.items()
     }
-    return replace(node, **limited)
+    return replace(node, pool=node.pool._replace(**limited))

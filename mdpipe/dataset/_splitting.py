@@ -6,17 +6,16 @@ import numbers
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import accumulate, pairwise
+from typing import Any, cast
 
 import numpy as np
 
-from mdpipe._ops.draws import combine
-from mdpipe._ops.mix import MixOp
 from mdpipe._ops.order import Listed, Selection, Sequential, Shuffled, permute
-from mdpipe._ops.shuffle import ShuffleOp
-from mdpipe._ops.split import SplitOp
-from mdpipe._plan.checks import check_int
-from mdpipe._plan.graph import Kind, Node
+from mdpipe._ops.subset import SubsetOp
+from mdpipe._seeding.draws import combine
+from mdpipe._util.checks import check_int
 from mdpipe.dataset import _nodes, _tree
+from mdpipe.dataset._graph import Node
 
 
 def part_sizes(sizes: Sequence[float], rows: int) -> list[int]:
@@ -57,14 +56,14 @@ def _key(seed: int | None, start: int, stop: int, rows: int) -> int | None:
 
 def by_position(root: Node, seed: int | None, start: int, stop: int, rows: int) -> Node:
     _check_repeatable(root)
-    op = SplitOp(rows, _key(seed, start, stop, rows), start, stop)
+    op = SubsetOp(rows, _key(seed, start, stop, rows), start, stop)
     params = {"start": start, "stop": stop, "rows": rows, "seed": seed}
-    return Node(Kind.GROUPS, "SplitOp", (root,), op, root.columns, params, exact=False)
+    return Node("SplitOp", op, (root,), root.columns, params)
 
 
 def at_source(node: Node, seed: int | None, start: int, stop: int) -> Node | None:
     """The source reads only this part's rows, and goes on shuffling them if it did."""
-    if _nodes.keeps_rows(node) or node.label == "ShuffleOp":
+    if node.op.row_wise or node.op.reorders:
         below = at_source(node.inputs[0], seed, start, stop)
         return below and replace(node, inputs=(below,))
     selection = getattr(node.op, "selection", None)
@@ -81,23 +80,13 @@ def at_source(node: Node, seed: int | None, start: int, stop: int) -> Node | Non
         part = Listed(order._values[places], order._shuffle)
     else:
         return None
-    op = replace(node.op, selection=Selection(part))
+    op = replace(cast(Any, node.op), selection=Selection(part))
     return _nodes.changed(node, op, "split", {"seed": seed, "start": start, "stop": stop})
 
 
 def _check_repeatable(root: Node) -> None:
     for node in root.walk():
-        selection = getattr(node.op, "selection", None)
-        fixed = selection is None or isinstance(selection.order, Sequential)
-        fixed |= (
-            selection is not None and isinstance(selection.order, Listed) and not selection.order._shuffle
-        )
-        if (
-            not fixed
-            or node.fed
-            or isinstance(node.op, ShuffleOp | MixOp)
-            or getattr(node.op, "shuffle", False)
-        ):
+        if node.op.draws_order():
             raise ValueError(
                 f"the order of {node.label} changes each epoch, so the parts would overlap; "
                 "split the source itself, or pass shuffle=False and shuffle each part"

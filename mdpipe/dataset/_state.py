@@ -9,10 +9,11 @@ from functools import cached_property
 from itertools import zip_longest
 from typing import Any
 
-from mdpipe._backends.run import Position
-from mdpipe._plan.cursor import Cursor
-from mdpipe._plan.graph import Node, Plan
+from mdpipe._plan.plan import Plan
+from mdpipe._runtime.trainer.run import Position
+from mdpipe._schedule.resume import Cursor
 from mdpipe.dataset import _elastic, _tree
+from mdpipe.dataset._graph import Node
 
 VERSION = 2  # version 1 is a subset of it
 
@@ -31,13 +32,11 @@ class StateFormat:
         """Shards and batch sizes stand apart from the ops, since a job may resume on other ranks."""
         ops = []
         for node, placed in zip(self._root.walk(), self._plan.root.walk()):
-            count = node.count if node.inputs else None
-            facts = [count, node.edit, 1 if node.batches else node.group, node.op and node.op.fingerprint()]
-            ops.append([placed.name or node.label, _digest(facts)])
+            ops.append([placed.name, _digest([*node.traits.fingerprint(), node.op.fingerprint()])])
         return {
             "ops": ops,
-            "batch_sizes": [node.group for node in self._root.walk() if node.batches],
-            "shards": _tree.shards(self._root),
+            "batch_sizes": [node.traits.group for node in self._root.walk() if node.traits.batches],
+            "shards": [list(shard) for shard in _tree.shards(self._root)],
             "skips_bad_rows": self._plan.settings.error_mode == "skip",
         }
 
@@ -51,7 +50,7 @@ class StateFormat:
             "first_epoch": position.origin,
             "pipeline": self._identity,
             "buffers": [
-                [number, pass_id, saved] for (number, pass_id), saved in sorted(cursor.saved.items())
+                [number, pass_id, saved] for (number, pass_id), saved in sorted(cursor.records.items())
             ],
         }
         own: dict[str, Any] = json.loads(json.dumps(state))

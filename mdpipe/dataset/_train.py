@@ -9,7 +9,7 @@ from typing import Any
 
 from mdpipe import config
 from mdpipe._metrics.stats import Stats
-from mdpipe._plan.checks import check_bool, check_callable, check_int
+from mdpipe._util.checks import check_bool, check_callable, check_int
 from mdpipe.dataset._dataset import Dataset
 from mdpipe.dataset._iterator import Iterator
 

@@ -6,13 +6,13 @@ import json
 from logging import INFO, WARNING
 from typing import Any
 
-from mdpipe._metrics.window import Budget
-from mdpipe._plan.files import write_atomically
-from mdpipe._plan.graph import MAX_DEPTH, MAX_WORKERS, Plan, Settings
+from mdpipe._plan.plan import Plan
+from mdpipe._plan.settings import MAX_DEPTH, MAX_WORKERS, Settings
 from mdpipe._runtime import limits, ranks
 from mdpipe._runtime.log import log
-from mdpipe._runtime.messages import Sizes
+from mdpipe._runtime.messages import Sizes, Tuned
 from mdpipe._tune import saved
+from mdpipe._util.files import write_atomically
 
 _results: dict[str, dict[str, Any]] = {}  # by path, then by pipeline: a file holds all of the process's
 
@@ -28,20 +28,20 @@ def loaded_sizes(loaded: saved.Saved, plan: Plan, tree: dict[str, Any]) -> Sizes
     sizes = {}
     for node in plan.stages:
         op = fitted[node.name]
-        workers = max(node.min_workers, min(op.workers, node.max_workers or MAX_WORKERS))
+        workers = max(node.pool.min_workers, min(op.workers, node.pool.max_workers or MAX_WORKERS))
         sizes[node.name] = workers, min(op.depth, MAX_DEPTH)
     cut = ", fitted to this machine's budget" if tuple(fitted.values()) != found.ops else ""
     log(INFO, f"Starting from the AutoTune result {loaded.path}{cut}")
     return sizes
 
 
-def save(settings: Settings, tree: dict[str, Any], ops: Any, budget: Budget, steps: int) -> None:
-    if not steps:
+def save(settings: Settings, tree: dict[str, Any], tuned: Tuned) -> None:
+    if not tuned.steps:
         return
     launch = ranks.detect()
     path = f"{settings.autotune_prefix}_{launch.rank if launch else 0}.json"
     results = _results.setdefault(path, {})
-    results[saved.identity(tree)] = saved.render(tree, ops, budget, steps)
+    results[saved.identity(tree)] = saved.render(tree, *tuned)
     try:
         write_atomically(path, json.dumps(saved.combine(list(results.values())), indent=2) + "\n")
     except OSError as error:

@@ -7,7 +7,7 @@ import importlib.util
 import os
 import sys
 
-from mdpipe._plan.checks import check_int, check_number
+from mdpipe._util.checks import check_int, check_number
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from tqdm import tqdm
 
 import mdpipe as ds
-from mdpipe._plan.files import write_atomically
+from mdpipe._util.files import write_atomically
 from mdpipe.demo import _download, _pipeline, _stand_in
 from mdpipe.demo._mlp import Mlp
 
@@ -33,7 +33,7 @@ class _AboveTheBar(logging.Handler):
         tqdm.write(f"[{record.levelname}] {self.format(record)}", file=sys.stderr)
 
 
-class _Progress:
+class _ProgressBar:
     """A bar for each epoch, which is gone by the time that the epoch's lines are printed."""
 
     def __init__(self, model: Model, steps: int) -> None:
@@ -133,7 +133,7 @@ def _train_and_test(options: argparse.Namespace, folder: str, generated: bool) -
     model = _model(options.model, options.epochs * steps)
     with (
         ds.Profiler(options.report) if options.report else contextlib.nullcontext(),
-        contextlib.closing(_Progress(model, steps)) as progress,
+        contextlib.closing(_ProgressBar(model, steps)) as progress,
     ):
         result = ds.train(options.epochs, training, progress.step, dataset_sink_mode=not options.no_sink)
     ds.config.set_enable_autotune(False)  # the log is about the training pipeline alone

@@ -2,7 +2,7 @@
 
 import typing as _typing
 
-from mdpipe._plan import lazy as _lazy
+from mdpipe._util import lazy as _lazy
 
 if _typing.TYPE_CHECKING:
     from mdpipe.sources._arrow import ArrowDataset as ArrowDataset

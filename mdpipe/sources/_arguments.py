@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from mdpipe._plan.checks import check_choice, check_names
+from mdpipe._util.checks import check_choice, check_names
 
 
 def check_usage(usage: Any) -> str:

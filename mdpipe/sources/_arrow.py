@@ -6,14 +6,14 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from mdpipe._ops.contracts import BlockReader
-from mdpipe._ops.readers.arrow import IpcReader, ParquetReader, TableReader
-from mdpipe._ops.readers.files import Path, find_files
+from mdpipe._readers.arrow import IpcReader, ParquetReader, TableReader
+from mdpipe._readers.contract import SplitReader
+from mdpipe._readers.files import Path, find_files
 from mdpipe.sources._arguments import check_columns
-from mdpipe.sources._base import BlockSource, Shuffle
+from mdpipe.sources._base import Shuffle, SplitSource
 
 
-class ParquetDataset(BlockSource):
+class ParquetDataset(SplitSource):
     """Rows of Parquet files: a path, a glob, a folder, or a list of those.
 
     Only `columns` are read; the default is all. Row groups are read in parallel.
@@ -36,7 +36,7 @@ class ParquetDataset(BlockSource):
         )
 
 
-class ArrowDataset(BlockSource):
+class ArrowDataset(SplitSource):
     """Rows of a `pyarrow.Table` or `RecordBatch`, or of Arrow IPC files in the file or the stream format.
 
     Files are given as a path, a glob, a folder, or a list of those. `columns` defaults to all.
@@ -54,7 +54,7 @@ class ArrowDataset(BlockSource):
     ) -> None:
         chosen = check_columns("columns", columns)
         pa = sys.modules.get("pyarrow")
-        reader: BlockReader
+        reader: SplitReader
         if pa is not None and isinstance(dataset_files, pa.Table | pa.RecordBatch):
             reader = TableReader(pa.table(dataset_files), chosen)
         else:

@@ -7,20 +7,20 @@ import operator
 from collections.abc import Iterable, Iterator, Sized
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
-from mdpipe._ops.contracts import BlockReader, IndexedReader
+from mdpipe._ops.indexed_source import IndexedOp, ReaderOp
 from mdpipe._ops.order import Selection
-from mdpipe._ops.sources import IndexedOp, ReaderOp
-from mdpipe._ops.streaming import BlocksOp
-from mdpipe._plan.checks import check_int
-from mdpipe._plan.graph import Kind, Node
-from mdpipe._plan.recorded import Recorded
-from mdpipe._plan.work import PassId
+from mdpipe._ops.split_source import SplitReaderOp
+from mdpipe._plan.plan import PoolSize
+from mdpipe._readers.contract import IndexedReader, SplitReader
+from mdpipe._schedule.task import PassId
+from mdpipe._util.checks import check_int
+from mdpipe._util.recorded import Recorded
 from mdpipe.dataset import Dataset, _nodes
+from mdpipe.dataset._graph import Node
 from mdpipe.samplers import DistributedSampler, SubsetSampler, _select
 
-_FEED_INDICES = 2048
 _SHUFFLE_ROWS = 10_000
 _SAMPLING = ("num_samples", "shuffle", "num_shards", "shard_id")
 
@@ -78,16 +78,15 @@ class Source(Recorded, Dataset):
 
     def use_sampler(self, new_sampler: Any) -> None:
         """Read by this sampler instead. Datasets that were already made from this one do not change."""
-        if self._node.kind is not Kind.INDEXED:
+        if not isinstance(op := self._node.op, IndexedOp):
             raise TypeError(f"this {type(self).__name__} is a stream, so it takes no sampler")
-        node, rows = self._node, getattr(self, "_reader", None) or self._node.op.source
+        node, rows = self._node, getattr(self, "_reader", None) or cast(Any, op).source
         chosen = _select(rows, None, None, new_sampler, None, None)
-        selection, fed_length = sampling(chosen)
-        op = replace(node.op, selection=selection, fed_length=fed_length)
-        pool = {"workers": node.workers, "min_workers": node.min_workers, "max_workers": node.max_workers}
+        selection, sampler_length = sampling(chosen)
+        op = replace(op, selection=selection, sampler_length=sampler_length)
         params = {key: value for key, value in node.params.items() if key not in _SAMPLING}
         self._node = replace(
-            self._indexed_node(node.label, op, chosen, pool), params=params | {"sampler": new_sampler}
+            self._indexed_node(node.label, op, chosen, node.pool), params=params | {"sampler": new_sampler}
         )
         for known in ("_size", "_first_row", "_resting"):
             vars(self).pop(known, None)
@@ -105,12 +104,9 @@ class Source(Recorded, Dataset):
         new_sampler.add_child(SubsetSampler(current) if isinstance(current, list) else current)
         self.use_sampler(new_sampler)
 
-    def _indexed_node(self, label: str, op: IndexedOp, chosen: Any, pool: dict[str, Any]) -> Node:
-        if op.selection is not None:
-            pool |= {"count": op.selection.length}
-        else:
-            pool |= {"fed": _FEED_INDICES, "feed": partial(_indices, chosen, op.size)}
-        return Node(Kind.INDEXED, label, (), op, op.columns, self._arguments(), fallible=True, **pool)
+    def _indexed_node(self, label: str, op: IndexedOp, chosen: Any, pool: PoolSize) -> Node:
+        sampler = partial(_indices, chosen, op.size) if op.selection is None else None
+        return Node(label, op, (), op.columns, self._arguments(), pool, sampler)
 
 
 class IndexedSource(Source):
@@ -131,10 +127,10 @@ class IndexedSource(Source):
         super().__init__(self._indexed_node(op_name, op, chosen, _nodes.pool(num_parallel_workers)))
 
 
-class BlockSource(Source):
+class SplitSource(Source):
     def __init__(
         self,
-        reader: BlockReader,
+        reader: SplitReader,
         op_name: str,
         num_samples: int | None,
         num_parallel_workers: int | None,
@@ -147,14 +143,10 @@ class BlockSource(Source):
         if not isinstance(shuffle, Shuffle):
             shuffle = Shuffle.FALSE if shuffle is False else Shuffle.GLOBAL
         self._reader = reader
-        op = BlocksOp(reader, shuffle is not Shuffle.FALSE, *check_shards(num_shards, shard_id))
+        op = SplitReaderOp(reader, shuffle is not Shuffle.FALSE, *check_shards(num_shards, shard_id))
         if op.num_shards > 1:
             op.count_rows()
-        node = Node(
-            Kind.BLOCKS, op_name, (), op, reader.columns, self._arguments(),
-            count=reader.num_blocks + 1,  # a shard that wraps round may meet one block twice
-            exact=False, fallible=True, **_nodes.pool(num_parallel_workers),
-        )  # fmt: skip
+        node = Node(op_name, op, (), reader.columns, self._arguments(), _nodes.pool(num_parallel_workers))
         if shuffle is Shuffle.GLOBAL:
             node = Dataset(node).shuffle(_SHUFFLE_ROWS)._node
         super().__init__(limited(node, num_samples))

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from mdpipe._ops.readers.cifar import CIFAR10, CIFAR100, CifarReader
-from mdpipe._ops.readers.files import Path, existing
+from mdpipe._readers.cifar import CIFAR10, CIFAR100, CifarReader
+from mdpipe._readers.files import Path, existing
 from mdpipe.sources._arguments import check_usage, refuse
 from mdpipe.sources._base import IndexedSource
 

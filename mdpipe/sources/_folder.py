@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from mdpipe._ops.readers.files import Path, existing
-from mdpipe._ops.readers.folder import FolderReader
-from mdpipe._plan.checks import INT32_MAX, check_bool, check_int
+from mdpipe._readers.files import Path, existing
+from mdpipe._readers.folder import FolderReader
+from mdpipe._util.checks import INT32_MAX, check_bool, check_int
 from mdpipe.sources._arguments import refuse
 from mdpipe.sources._base import IndexedSource
 

@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from mdpipe._ops.iterating import GeneratorOp
-from mdpipe._ops.sources import ItemsOp
-from mdpipe._plan.checks import check_names
-from mdpipe._plan.graph import Kind, Node
+from mdpipe._ops.generator_source import GeneratorOp
+from mdpipe._ops.indexed_source import ItemsOp
+from mdpipe._util.checks import check_names
 from mdpipe.dataset import _nodes
+from mdpipe.dataset._graph import Node
 from mdpipe.samplers import _check_shuffle, _select
 from mdpipe.sources._arguments import refuse
 from mdpipe.sources._base import Source, check_shards, limited, sampling
@@ -95,15 +95,5 @@ class GeneratorDataset(Source):
                 "to shuffle a stream, add .shuffle(buffer_size)"
             )
         op = GeneratorOp(source, columns, types, init, *check_shards(num_shards, shard_id))
-        node = Node(
-            Kind.BLOCKS,
-            "GeneratorOp",
-            (),
-            op,
-            columns,
-            self._arguments(),
-            count=1,
-            exact=False,
-            sequential=True,
-        )
+        node = Node("GeneratorOp", op, (), columns, self._arguments())
         super().__init__(limited(node, num_samples))

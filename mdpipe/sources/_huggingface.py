@@ -6,14 +6,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from mdpipe._ops.draws import combine
-from mdpipe._ops.iterating import GeneratorOp
-from mdpipe._ops.job import Job
-from mdpipe._ops.readers.huggingface import Examples, Resumable, Streamed, TableReader
-from mdpipe._ops.sources import IndexedOp, ItemsOp, ReaderOp
-from mdpipe._plan.checks import check_bool, check_names
-from mdpipe._plan.graph import Kind, Node
+from mdpipe._ops.context import TaskContext
+from mdpipe._ops.generator_source import GeneratorOp
+from mdpipe._ops.indexed_source import IndexedOp, ItemsOp, ReaderOp
+from mdpipe._readers.huggingface import Examples, Resumable, Streamed, TableReader
+from mdpipe._seeding.draws import combine
+from mdpipe._util.checks import check_bool, check_names
 from mdpipe.dataset import _nodes
+from mdpipe.dataset._graph import Node
 from mdpipe.samplers import _select
 from mdpipe.sources._base import Source, check_shards, limited, sampling
 
@@ -21,14 +21,14 @@ _LABEL = "HuggingFaceOp"
 
 
 @dataclass(eq=False)
-class _StreamOp(GeneratorOp):
+class _HuggingFaceStreamOp(GeneratorOp):
     reshuffles: bool = True
 
-    def run(self, job: Job) -> None:
+    def run(self, task: TaskContext) -> None:
         if self.reshuffles:
-            epoch, *repeats = job.work.pass_id
+            epoch, *repeats = task.spec.pass_id
             self.source.epoch = combine(epoch, *repeats) >> 34 if any(repeats) else epoch
-        super().run(job)
+        super().run(task)
 
 
 def _is(dataset: Any, name: str) -> bool:
@@ -86,11 +86,9 @@ class HuggingFaceDataset(Source):
         if sampler is not None:
             raise ValueError("a streaming dataset has no indices, so it takes no sampler")
         source = (Resumable if check_bool("fast_resume", fast_resume) else Streamed)(dataset, columns)
-        stream = _StreamOp(source, columns, None, None, *check_shards(num_shards, shard_id))
+        stream = _HuggingFaceStreamOp(source, columns, None, None, *check_shards(num_shards, shard_id))
         stream.reshuffles = shuffle is None or check_bool("shuffle", shuffle)
-        node = Node(
-            Kind.BLOCKS, _LABEL, (), stream, columns, self._arguments(), count=1, exact=False, sequential=True
-        )
+        node = Node(_LABEL, stream, (), columns, self._arguments())
         super().__init__(limited(node, num_samples))
 
     def num_classes(self) -> int | None:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from mdpipe._ops.readers.files import Path, existing
-from mdpipe._ops.readers.mnist import MnistReader
+from mdpipe._readers.files import Path, existing
+from mdpipe._readers.mnist import MnistReader
 from mdpipe.sources._arguments import check_usage, refuse
 from mdpipe.sources._base import IndexedSource
 

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from mdpipe._ops.readers.slices import SlicesReader
-from mdpipe._plan.checks import check_names
-from mdpipe._transport.promotion import is_masked, leaves
+from mdpipe._readers.slices import SlicesReader
+from mdpipe._shm.promotion import is_masked, leaves
+from mdpipe._util.checks import check_names
 from mdpipe.sources._base import IndexedSource
 
 

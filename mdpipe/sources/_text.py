@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from mdpipe._ops.readers.csv import CsvReader
-from mdpipe._ops.readers.files import DataFile, Path, absolute, find_files
-from mdpipe._ops.readers.lines import COMPRESSED_SUFFIXES
-from mdpipe._ops.readers.text import JsonlReader, TextReader
-from mdpipe._plan.checks import check_bool, check_int
+from mdpipe._readers.csv import CsvReader
+from mdpipe._readers.files import DataFile, Path, absolute, find_files
+from mdpipe._readers.lines import COMPRESSED_SUFFIXES
+from mdpipe._readers.text import JsonlReader, TextReader
+from mdpipe._util.checks import check_bool, check_int
 from mdpipe.sources._arguments import check_columns, check_encoding, refuse
-from mdpipe.sources._base import BlockSource, Shuffle
+from mdpipe.sources._base import Shuffle, SplitSource
 
 _COLUMN_TYPES = {kind.__name__: kind for kind in (np.int32, np.int64, np.uint64, np.float32, np.float64)}
 
@@ -51,7 +51,7 @@ def _kind_of(default: Any) -> type:
     raise TypeError(f"column_defaults must hold ints, floats, strings or the types {types}, not {default!r}")
 
 
-class CSVDataset(BlockSource):
+class CSVDataset(SplitSource):
     """Rows of CSV files: a path, a glob, a folder, or a list of those.
 
     With no `field_delim`, each file's is found among comma, semicolon and tab. Columns are strings,
@@ -101,7 +101,7 @@ class CSVDataset(BlockSource):
         return given
 
 
-class TextFileDataset(BlockSource):
+class TextFileDataset(SplitSource):
     """The lines of text files, without the empty ones, in the column `text`.
 
     `dataset_files` is a path, a glob, a folder, or a list of those. `encoding` is for files that are
@@ -127,7 +127,7 @@ class TextFileDataset(BlockSource):
         )
 
 
-class JsonlDataset(BlockSource):
+class JsonlDataset(SplitSource):
     """Files with one JSON object a line: a path, a glob, a folder, or a list of those.
 
     `columns` chooses fields; the default is those of the first rows. A field that a row lacks is None.

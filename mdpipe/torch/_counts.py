@@ -9,9 +9,9 @@ from typing import Any
 from torch.utils.data import dataloader
 
 from mdpipe import config
-from mdpipe._plan.checks import check_int
-from mdpipe._plan.graph import MAX_WORKERS
+from mdpipe._plan.settings import MAX_WORKERS
 from mdpipe._runtime import limits
+from mdpipe._util.checks import check_int
 
 _MAX_AUTO_STREAMS = 8  # each is a whole copy of the dataset, with its buffers
 

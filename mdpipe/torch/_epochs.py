@@ -13,17 +13,16 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.data import IterDataPipe, MapDataPipe, _utils, dataloader, graph_settings
 
-from mdpipe._backends.run import original_error
-from mdpipe._ops.draws import combine
-from mdpipe._ops.job import Fatal
-from mdpipe._ops.seeding import global_generators_kept
-from mdpipe._plan.errors import Failure, Overdue, PipelineError
+from mdpipe._plan.errors import Failure, Fatal, Overdue, PipelineError
+from mdpipe._runtime.trainer.run import original_error
+from mdpipe._seeding.draws import combine
+from mdpipe._seeding.seeder import global_generators_kept
 from mdpipe.torch._errors import also_of_its_own_type
 from mdpipe.torch._generators import Generators, GlobalStates, as_text, restore_globals
 from mdpipe.torch._parcels import LOST_STATE, Parcel
 from mdpipe.torch._pools import Pools, Shape
 from mdpipe.torch._positions import Indices, Snapshot, Streams, unpickled
-from mdpipe.torch._reading import Bookmark, Recipe, Replica, Stream, has_state
+from mdpipe.torch._reading import Bookmark, LoaderSpec, Replica, Stream, has_state
 from mdpipe.torch._workers import FetchOp, StreamOp
 
 _PINNED_AHEAD = 2
@@ -71,7 +70,7 @@ class Progress:
         self.previous, self.snapshot = self.snapshot, snapshot
 
 
-class _Epochs(dataloader._BaseDataLoaderIter):
+class _LoaderIterator(dataloader._BaseDataLoaderIter):
     progress: Progress
 
     def __init__(self, loader: Any, start: Start) -> None:
@@ -92,7 +91,7 @@ class _Epochs(dataloader._BaseDataLoaderIter):
             init = partial(dataloader._sharding_worker_init_fn, init, self._world_size, self._rank)
         size = batch_size_of(loader)
         size = size if type(size) is int and size > 0 else 1
-        self._recipe = Recipe(
+        self._recipe = LoaderSpec(
             self._dataset, self._collate_fn, self._auto_collation, size, self._drop_last, init
         )
 
@@ -121,7 +120,7 @@ class _Epochs(dataloader._BaseDataLoaderIter):
         return batch
 
 
-class InProcess(_Epochs):
+class InProcess(_LoaderIterator):
     """`num_workers=0`: nothing is seeded or caught, just as in torch."""
 
     def __init__(self, loader: Any, start: Start) -> None:
@@ -210,7 +209,7 @@ def _set_up_pinning(device: int | None) -> None:
         torch.accelerator.set_device_index(device)
 
 
-class Pooled(_Epochs):
+class Pooled(_LoaderIterator):
     def __init__(self, loader: Any, workers: int, start: Start) -> None:
         super().__init__(loader, start)
         self._shape = Shape.of(loader, workers, self._recipe.streams)

@@ -11,12 +11,12 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from mdpipe._ops.job import Job
+from mdpipe._ops.context import TaskContext
 from mdpipe._plan.errors import Failure
-from mdpipe._transport import objects
-from mdpipe._transport.block import Block
-from mdpipe._transport.columns import Blobs, Dense
-from mdpipe._transport.writer import IN_PLACE_BYTES
+from mdpipe._shm import objects
+from mdpipe._shm.columns import Blobs, Dense
+from mdpipe._shm.row_batch import RowBatch
+from mdpipe._shm.writer import IN_PLACE_BYTES
 from mdpipe.torch._stacking import Stacker
 
 _WHOLE_NUMBERS = {1: torch.uint8, 2: torch.int16}
@@ -65,8 +65,8 @@ def unwrap(row: Sequence[Any]) -> Parcel:
 class Outbox:
     """Adds parcels to a job. Those without a large array travel together."""
 
-    def __init__(self, job: Job) -> None:
-        self._job = job
+    def __init__(self, task: TaskContext) -> None:
+        self._task = task
         self._keys: list[Sequence[int]] = []
         self._pickles: list[bytes] = []
 
@@ -85,8 +85,8 @@ class Outbox:
             self.flush()
         self._keys.append(key)
         self._pickles.append(file.getvalue())
-        self._job.nbytes += file.tell()
-        self._job.add(None, 1)
+        self._task.nbytes += file.tell()
+        self._task.add(None, 1)
         if arrays:
             self.flush(arrays)
 
@@ -94,6 +94,8 @@ class Outbox:
         if self._keys:
             names = ("batch", *(f"array {number}" for number in range(len(arrays))))
             pickles = Blobs.of("bytes", self._pickles)
-            self._job.nbytes -= pickles.nbytes  # the block brings them back
-            self._job.add(Block.of(np.array(self._keys, np.uint64), names, [pickles, *map(Dense, arrays)]), 0)
+            self._task.nbytes -= pickles.nbytes  # the block brings them back
+            self._task.add(
+                RowBatch.of(np.array(self._keys, np.uint64), names, [pickles, *map(Dense, arrays)]), 0
+            )
             self._keys, self._pickles = [], []

@@ -12,15 +12,18 @@ from typing import Any
 from torch.utils import data
 
 from mdpipe import config
-from mdpipe._ops.seeding import reachable
-from mdpipe._plan.cursor import Cursor
-from mdpipe._plan.graph import MAX_DEPTH, Kind, Node, Settings
-from mdpipe._transport import objects
+from mdpipe._ops.counting import InterleaveOp
+from mdpipe._plan.plan import PoolSize
+from mdpipe._plan.settings import MAX_DEPTH, Settings
+from mdpipe._schedule.resume import Cursor
+from mdpipe._seeding.seeder import reachable
+from mdpipe._shm import objects
 from mdpipe.dataset import _launch
+from mdpipe.dataset._graph import Node
 from mdpipe.torch._counts import Auto
 from mdpipe.torch._generators import samplers_of
 from mdpipe.torch._parcels import PASSES_TURN, Parcel, unwrap
-from mdpipe.torch._reading import Recipe
+from mdpipe.torch._reading import LoaderSpec
 
 _FEED_INDICES = 1024  # asked of the sampler at a time
 _FEED_BATCHES = (16, 256)
@@ -76,7 +79,7 @@ class _Feed:
 
 
 class Pools:
-    def __init__(self, shape: Shape, recipe: Recipe, ops: list[Any]) -> None:
+    def __init__(self, shape: Shape, recipe: LoaderSpec, ops: list[Any]) -> None:
         self.shape = shape
         self.user: object = None  # stands for the epoch that is running on it
         self._reader: Callable[[], Any] = lambda: None
@@ -91,27 +94,17 @@ class Pools:
         self.run = _launch.start(self._graph(recipe, ops), shape.settings, None, lookahead=False)
         self._close = weakref.finalize(self, self.run.close)
 
-    def _graph(self, recipe: Recipe, ops: list[Any]) -> Node:
+    def _graph(self, recipe: LoaderSpec, ops: list[Any]) -> Node:
         shape = self.shape
         params = {"dataset": type(recipe.dataset).__name__, "batch_size": recipe.batch_size}
-        common: dict[str, Any] = {"params": params, "depth": shape.depth}
-        if not recipe.streams:
-            fed = min(max(_FEED_INDICES // recipe.batch_size, _FEED_BATCHES[0]), _FEED_BATCHES[1])
-            return Node(
-                Kind.INDEXED,
-                "DataLoaderOp",
-                (),
-                ops[0],
-                fed=fed if shape.lead is None else min(fed, -(-shape.lead // 2)),
-                feed=self._feed,
-                workers=shape.workers,
-                **common,
-            )
-        copies = tuple(
-            Node(Kind.BLOCKS, "DataLoaderOp", (), op, count=1, exact=False, sequential=True, **common)
-            for op in ops
+        if recipe.streams:
+            copies = (Node("DataLoaderOp", op, params=params, pool=PoolSize(depth=shape.depth)) for op in ops)
+            return Node("InterleaveOp", InterleaveOp(), tuple(copies))
+        ask_for = min(max(_FEED_INDICES // recipe.batch_size, _FEED_BATCHES[0]), _FEED_BATCHES[1])
+        op = replace(ops[0], ask_for=ask_for if shape.lead is None else min(ask_for, -(-shape.lead // 2)))
+        return Node(
+            "DataLoaderOp", op, params=params, pool=PoolSize(shape.workers, shape.depth), sampler=self._feed
         )
-        return Node(Kind.INTERLEAVE, "InterleaveOp", copies, exact=False)
 
     def fits(self, shape: Shape) -> bool:
         return shape == self.shape and not self.run.closed and self._pid == os.getpid()

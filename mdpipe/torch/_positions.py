@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 from torch.utils.data import BatchSampler
 
 from mdpipe._ops import replay
-from mdpipe._ops.seeding import global_generators_kept
 from mdpipe._runtime.log import log
-from mdpipe._transport import objects
+from mdpipe._seeding.seeder import global_generators_kept
+from mdpipe._shm import objects
 from mdpipe.torch._generators import Generators, States
 from mdpipe.torch._parcels import Parcel
 from mdpipe.torch._reading import Bookmark, has_state

@@ -16,7 +16,7 @@ import torch
 from torch.utils.data import IterableDataset, default_collate
 
 from mdpipe._ops import replay
-from mdpipe._ops.job import Fatal
+from mdpipe._plan.errors import Fatal
 from mdpipe._runtime.log import log
 from mdpipe.torch._generators import GlobalStates, restore_globals
 
@@ -60,7 +60,7 @@ def digest_of(value: Any, running: int = 0, most: int | None = _SAMPLE_LEAVES) -
 
 
 @dataclass(frozen=True, eq=False)
-class Recipe:
+class LoaderSpec:
     """A loader's arguments, as its workers need them."""
 
     dataset: Any
@@ -165,7 +165,9 @@ class Replica:
 class Stream:
     """One pass over an iterable dataset, in batches that are not yet collated."""
 
-    def __init__(self, recipe: Recipe, replica: Replica, mark: Bookmark, in_trainer: bool = False) -> None:
+    def __init__(
+        self, recipe: LoaderSpec, replica: Replica, mark: Bookmark, in_trainer: bool = False
+    ) -> None:
         """Opened at the bookmark's state. Without one it is at its start, and `replay` must follow."""
         self.ended = mark.ended
         self.samples = 0

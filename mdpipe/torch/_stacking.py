@@ -11,8 +11,8 @@ import torch
 from numpy.typing import NDArray
 from torch.utils.data._utils import collate
 
-from mdpipe._ops.contracts import Allocate
-from mdpipe._transport.writer import IN_PLACE_BYTES
+from mdpipe._shm.columns import Allocate
+from mdpipe._shm.writer import IN_PLACE_BYTES
 
 _EARLY_ROW_BYTES = 16 << 10  # from here, copying a sample while it is in cache pays for finding it
 _MAX_DEPTH, _MAX_WIDTH = 4, 64  # of the containers that are searched

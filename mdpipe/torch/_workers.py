@@ -14,14 +14,19 @@ from torch.utils.data import IterDataPipe, TensorDataset, graph_settings
 from torch.utils.data._utils import collate
 from torch.utils.data._utils import worker as torch_worker
 
-from mdpipe._ops.draws import combine
-from mdpipe._ops.job import Fatal, Job, Poisoned
+from mdpipe._ops.context import TaskContext
+from mdpipe._ops.keys import INDEX
 from mdpipe._ops.op import Op
-from mdpipe._ops.seeding import Seeder, reachable
-from mdpipe._plan.work import MORE
-from mdpipe._transport import objects
+from mdpipe._plan.errors import Fatal, Poisoned
+from mdpipe._plan.traits import Traits
+from mdpipe._schedule.sampled import Sampled, SampledIndices
+from mdpipe._schedule.splits import ReaderState, SplitRange, Splits
+from mdpipe._schedule.task import MORE
+from mdpipe._seeding.draws import combine
+from mdpipe._seeding.seeder import Seeder, reachable
+from mdpipe._shm import objects
 from mdpipe.torch._parcels import LOST_STATE, PASSES_TURN, Outbox, Parcel
-from mdpipe.torch._reading import Bookmark, Recipe, Replica, Stream, has_state
+from mdpipe.torch._reading import Bookmark, LoaderSpec, Replica, Stream, has_state
 from mdpipe.torch._stacking import Stacker, stack_privately
 
 _STEP, _MASK = 0x9E3779B97F4A7C15, 2**64 - 1
@@ -36,7 +41,7 @@ def _seed_globals(base_seed: int, worker: int) -> None:
 
 @dataclass(eq=False)
 class _LoaderOp(Op):
-    recipe: Recipe
+    recipe: LoaderSpec
     base_seed: int
     trainer_pid: int
     tolerates_connections = True  # as torch does: many clients reconnect after a fork
@@ -71,6 +76,11 @@ class FetchOp(_LoaderOp):
     A batch that fails travels as its error, since torch's loaders go on after one.
     """
 
+    ask_for: int = 0  # batches of indices at a time; `Pools` sets it
+
+    def traits(self) -> Traits:
+        return Sampled(ask_for=self.ask_for)
+
     @cached_property
     def _seeder(self) -> Seeder | None:
         recipe = self.recipe
@@ -78,42 +88,44 @@ class FetchOp(_LoaderOp):
             return None
         return Seeder([recipe.dataset, recipe.collate_fn])
 
-    def run(self, job: Job) -> None:
-        outbox = Outbox(job)
+    def run(self, task: TaskContext) -> None:
+        outbox = Outbox(task)
         try:
-            for number, indices in job.work.detail:
-                self._fetch(job, outbox, number, objects.load(indices) if type(indices) is bytes else indices)
-                if job.is_full():
+            for number, indices in task.detail(SampledIndices).items:
+                self._fetch(
+                    task, outbox, number, objects.load(indices) if type(indices) is bytes else indices
+                )
+                if task.is_full():
                     break
         finally:
             outbox.flush()
 
-    def _fetch(self, job: Job, outbox: Outbox, number: int, indices: Any) -> None:
+    def _fetch(self, task: TaskContext, outbox: Outbox, number: int, indices: Any) -> None:
         recipe, dataset, seeder = self.recipe, self.recipe.dataset, self._seeder
-        base, row = combine(job.work.seed, number), None
-        key = (base, job.node.stage, number, number)
+        base, row = combine(task.spec.seed, number), None
+        key = (base, task.node.stage, number, number)
         singly = recipe.batched and not getattr(dataset, "__getitems__", None)
-        stacker = Stacker(job.allocate, len(indices) if recipe.batched else 1, recipe.stacks)
+        stacker = Stacker(task.allocate, len(indices) if recipe.batched else 1, recipe.stacks)
         try:
             if singly:
                 samples = []
                 for place, index in enumerate(indices, 1):
                     row = _row_number(index)
                     # A batch is always made whole, so seeding it once gives the same draws in any worker.
-                    job.enter((base + place * _STEP) & _MASK, row or 0, seeder if place == 1 else None)
+                    task.enter((base + place * _STEP) & _MASK, row or 0, seeder if place == 1 else None)
                     samples.append(stacker.keep(dataset[index]))
                 row = None
             else:
                 row = None if recipe.batched else _row_number(indices)
-                job.enter(
+                task.enter(
                     base, (_row_number(indices[0]) if recipe.batched and len(indices) else row) or 0, seeder
                 )
                 samples = dataset.__getitems__(indices) if recipe.batched else dataset[indices]
             outbox.add(key, Parcel(number, self._collate(samples, stacker)), stacker)
         except Exception as error:
-            if isinstance(error, (Fatal, *job.host.passes)):
+            if isinstance(error, (Fatal, *task.host.passes)):
                 raise
-            failure = job.describe(error, None if row is None else (*key[:3], row))
+            failure = task.describe(error, None if row is None else (*key[:INDEX], row))
             if row is None:
                 failure = replace(failure, cause=f"{failure.cause} (in the batch of {indices!r:.300})")
             outbox.add(key, Parcel(number, failure=failure), stacker)
@@ -137,6 +149,9 @@ class StreamOp(_LoaderOp):
     _open: tuple[Any, Stream] | None = field(default=None, init=False)
     _replica: Replica | None = field(default=None, init=False)  # None until this worker's first pass
 
+    def traits(self) -> Traits:
+        return Splits(1, sequential=True)
+
     def start(self, worker: int, pool_size: int) -> None:
         if isinstance(self.recipe.dataset, IterDataPipe) and self.shared_seed is not None:
             graph_settings.apply_random_seed(
@@ -144,19 +159,19 @@ class StreamOp(_LoaderOp):
             )
         super().start(self.worker, self.workers)
 
-    def _begin(self, job: Job, skip: int, digest: int | None) -> Stream:
+    def _begin(self, task: TaskContext, skip: int, digest: int | None) -> Stream:
         """Open the pass, and go to the bookmark and `skip` batches past it."""
-        first = job.work.seed == self.first_seed
+        first = task.spec.seed == self.first_seed
         if not (first and self.seeded):
-            _seed_globals(job.work.seed >> 2, self.worker)
+            _seed_globals(task.spec.seed >> 2, self.worker)
         # Albumentations holds generators of its own, which forked workers would share.
         held = [v for v in reachable(self.user_code()) if type(v).__module__.startswith("albumentations")]
-        Seeder(held).seed_held(combine(job.work.seed, self.worker))
+        Seeder(held).seed_held(combine(task.spec.seed, self.worker))
         self._replica = self._replica or Replica(self.recipe.dataset)
         stream = Stream(self.recipe, self._replica, self.bookmark if first else Bookmark())
 
         def read() -> Any:
-            samples = stream.next(lambda sample: self._seen(job, stream, sample))
+            samples = stream.next(lambda sample: self._seen(task, stream, sample))
             if samples is not None and not self.recipe.stacks:  # it may draw, and so change later samples
                 self.recipe.collate_fn(samples if self.recipe.batched else samples[0])
             return samples
@@ -165,47 +180,51 @@ class StreamOp(_LoaderOp):
         stream.skip(skip, digest, read)
         return stream
 
-    def _seen(self, job: Job, stream: Stream, sample: Any) -> Any:
+    def _seen(self, task: TaskContext, stream: Stream, sample: Any) -> Any:
         """Shows the watchdog which sample is being made."""
         made = stream.samples + 1
-        job.enter((job.work.seed + made * _STEP) & _MASK, made, None)
+        task.enter((task.spec.seed + made * _STEP) & _MASK, made, None)
         return sample
 
-    def run(self, job: Job) -> None:
-        at, _, memo = job.work.detail
-        outbox, first = Outbox(job), job.work.seed == self.first_seed
+    def run(self, task: TaskContext) -> None:
+        at, _, reached = task.detail(SplitRange)
+        outbox, first = Outbox(task), task.spec.seed == self.first_seed
         blanks = self.waits and first
         opened, self._open = self._open, None
         try:
             if not first and self._replica is None and has_state(self.recipe.dataset):
-                self._send(job, outbox, Parcel(LOST_STATE))
+                self._send(task, outbox, Parcel(LOST_STATE))
                 return
-            if opened is not None and opened[0] == (job.work.seed, at):
+            if opened is not None and opened[0] == (task.spec.seed, at):
                 stream = opened[1]
             else:
-                stream = self._begin(job, max(at - blanks, 0), memo[1] if memo and memo[0] == at else None)
+                stream = self._begin(
+                    task, max(at - blanks, 0), reached.digest if reached and reached.rows == at else None
+                )
             if blanks and not at:
-                self._send(job, outbox, Parcel(PASSES_TURN))
-            while self._next(job, outbox, stream):
-                if job.units >= job.work.max_rows or job.is_full():
-                    at += job.units
-                    job.needs, job.note = MORE, [at, stream.digest]
-                    self._open = (job.work.seed, at), stream
+                self._send(task, outbox, Parcel(PASSES_TURN))
+            while self._next(task, outbox, stream):
+                if task.units >= task.spec.max_rows or task.is_full():
+                    at += task.units
+                    task.needs, task.progress = MORE, ReaderState(at, stream.digest)
+                    self._open = (task.spec.seed, at), stream
                     return
             if self.persistent and (state := stream.state()):  # its next epoch goes on from there
-                self._send(job, outbox, Parcel(self.worker, state=objects.dump(state), last=True, empty=True))
+                self._send(
+                    task, outbox, Parcel(self.worker, state=objects.dump(state), last=True, empty=True)
+                )
         finally:
             outbox.flush()
 
-    def _send(self, job: Job, outbox: Outbox, parcel: Parcel) -> None:
-        outbox.add((0, job.node.stage, 0, 0), parcel, Stacker(job.allocate, 1, False))
+    def _send(self, task: TaskContext, outbox: Outbox, parcel: Parcel) -> None:
+        outbox.add((0, task.node.stage, 0, 0), parcel, Stacker(task.allocate, 1, False))
 
-    def _next(self, job: Job, outbox: Outbox, stream: Stream) -> bool:
+    def _next(self, task: TaskContext, outbox: Outbox, stream: Stream) -> bool:
         """Send a batch or its error. False at the end."""
-        stacker = Stacker(job.allocate, self.recipe.batch_size, self.recipe.stacks)
-        key = (0, job.node.stage, stream.samples, stream.samples)
+        stacker = Stacker(task.allocate, self.recipe.batch_size, self.recipe.stacks)
+        key = (0, task.node.stage, stream.samples, stream.samples)
         try:
-            samples = stream.next(lambda sample: self._seen(job, stream, stacker.keep(sample)))
+            samples = stream.next(lambda sample: self._seen(task, stream, stacker.keep(sample)))
             if samples is None:
                 return False
             batch = self._collate(samples if self.recipe.batched else samples[0], stacker)
@@ -214,6 +233,6 @@ class StreamOp(_LoaderOp):
         except (Fatal, Poisoned):
             raise
         except Exception as error:
-            failure = job.describe(error, (*key[:3], stream.samples))
+            failure = task.describe(error, (*key[:INDEX], stream.samples))
             outbox.add(key, Parcel(self.worker, failure=failure, digest=stream.check()), stacker)
         return True

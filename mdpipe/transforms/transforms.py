@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from mdpipe._ops.draws import eager_draws
-from mdpipe._ops.kernels import Transform, compile_chain, general, tone
-from mdpipe._ops.kernels.step import Array, Step, Uniforms
-from mdpipe._ops.kernels.transform import Operation, call_in_order
-from mdpipe._plan.checks import check_callable, check_int, check_number
+from mdpipe._kernels import Transform, compile_chain, general, tone
+from mdpipe._kernels.step import Array, Step, Uniforms
+from mdpipe._kernels.transform import Operation, call_in_order
+from mdpipe._seeding.draws import eager_draws
+from mdpipe._util.checks import check_callable, check_int, check_number
 from mdpipe.transforms._dtypes import check_dtype
 
 __all__ = ["Compose", "OneHot", "PadEnd", "RandomApply", "RandomChoice", "RandomOrder", "TypeCast"]

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from mdpipe._ops.kernels import Transform, colour, patches
-from mdpipe._plan.checks import check_bool, check_choice, check_int, check_number
+from mdpipe._kernels import Transform, colour, patches
+from mdpipe._util.checks import check_bool, check_choice, check_int, check_number
 from mdpipe.vision import _checks as checks
 from mdpipe.vision.utils import ImageBatchFormat, Inter
 

@@ -6,7 +6,7 @@ import enum
 import numbers
 from typing import Any, TypeVar
 
-from mdpipe._plan.checks import check_int, check_number
+from mdpipe._util.checks import check_int, check_number
 from mdpipe.vision.utils import Inter
 
 MAX_SIZE = 2**24

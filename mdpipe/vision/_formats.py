@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from mdpipe._ops.kernels import Transform, decode, tone
-from mdpipe._plan.checks import check_bool, check_number
+from mdpipe._kernels import Transform, decode, tone
+from mdpipe._util.checks import check_bool, check_number
 from mdpipe.transforms._dtypes import check_dtype
 from mdpipe.transforms.transforms import TypeCast
 from mdpipe.vision import _checks as checks

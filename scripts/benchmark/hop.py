@@ -217,7 +217,7 @@ def resuming(rounds: int, seconds: float) -> str:
 
     def turn(step: int, _: float) -> dict[str, float]:
         with dataset.create_tuple_iterator() as iterator:
-            iterator._run.step = step
+            iterator._run._at.step = step
             state = iterator.state_dict()
         began = time.monotonic()
         with dataset.create_tuple_iterator() as iterator:

@@ -7,8 +7,8 @@ from collections import defaultdict, deque
 from dataclasses import dataclass, field
 from typing import Any
 
-from mdpipe._plan import stages
-from mdpipe._runtime.chunking import Chunker
+from mdpipe._runtime.supervisor.chunking import Chunker
+from mdpipe._schedule.stage import Stage
 
 
 @dataclass
@@ -42,7 +42,7 @@ class Pool:
     name: str
     started: int
     cold: int
-    stage: stages.Stage
+    stage: Stage
     chunker: Chunker
     position: int = 0  # rows given out so far
     busy: int = 0

@@ -17,8 +17,12 @@ from dataclasses import replace
 from typing import Any
 
 from mdpipe._metrics.window import Budget, OpWindow, Window
-from mdpipe._plan import graph, stages, work
-from mdpipe._runtime.chunking import Chunker, chunk_ceiling
+from mdpipe._plan.plan import PlanNode
+from mdpipe._plan.settings import Settings
+from mdpipe._runtime.supervisor.chunking import Chunker, chunk_ceiling
+from mdpipe._schedule.groups import Groups
+from mdpipe._schedule.stage import Stage
+from mdpipe._schedule.task import TaskResult
 from mdpipe._tune.actions import Action, Line
 from mdpipe._tune.costs import HOP_S
 from mdpipe._tune.tuner import Tuner
@@ -120,8 +124,8 @@ class Simulation:
         return math.exp(self._random.gauss(-(self.noise**2) / 2, self.noise)) if self.noise else 1.0
 
     def _pool(self, op: Op, name: str) -> Pool:
-        node = graph.Node(graph.Kind.GROUPS, name, align=self.trainer.batch)
-        stage = stages.Stage(node, graph.Settings(), lambda chunk: None)
+        node = PlanNode(name, Groups(), align=self.trainer.batch)
+        stage = Stage(node, Settings(), lambda chunk: None)
         chunker = Chunker(stage)
         chunker.ceiling_bytes = chunk_ceiling(self.budget.memory_bytes, len(self.ops))
         chunker.cores = self.budget.cores
@@ -194,7 +198,7 @@ class Simulation:
             totals["run_delay_s"] += delay_s
             if not cold or not pool.chunker.slot_bytes:
                 nbytes = rows * op.row_bytes
-                outcome = work.Outcome(
+                outcome = TaskResult(
                     [], rows, busy_s=busy_s, cpu_s=cpu_s, written_bytes=nbytes, delay_s=delay_s
                 )
                 pool.chunker.observe(outcome, rows, nbytes, op.workers, self.now_s)

@@ -47,7 +47,7 @@ def invent(seed: int) -> Simulation:
 
 
 @dataclass(frozen=True)
-class Outcome:
+class TaskResult:
     reached: float  # the rate after at most three decisions, as a share of the optimum
     late_decisions: int  # after it had time to settle
     within_budget: bool
@@ -69,7 +69,7 @@ def best_by_hand(seed: int, seconds: float) -> float:
     return max(rates)
 
 
-def trial(seed: int) -> Outcome:
+def trial(seed: int) -> TaskResult:
     run = invent(seed)
     settled_s, measured_s = (max(least, steps / run.optimum()) for least, steps in ((14, 400), (4, 150)))
     while len(run.decisions) < 3 and run.now_s < settled_s:
@@ -89,4 +89,4 @@ def trial(seed: int) -> Outcome:
         and sum(op.ring_bytes + op.workers * op.worker_bytes for op in window.ops) <= run.budget.memory_bytes
         for window in run.windows
     )
-    return Outcome(reached, len(run.decisions) - decisions, within_budget)
+    return TaskResult(reached, len(run.decisions) - decisions, within_budget)

@@ -6,7 +6,7 @@ import pytest
 from benchmark import loopback
 
 import mdpipe as ds
-from mdpipe._plan.placement import distributed
+from mdpipe._runtime.ray import RayCluster
 from mdpipe.dataset import _launch
 
 REPRESENTATIVE = {
@@ -44,5 +44,7 @@ def all_on_ray(request, monkeypatch, fresh_config):
     """A shared test's pipelines run as if each ended in distribute()."""
     if "backend" in request.fixturenames:
         make_plan = _launch.make_plan
-        monkeypatch.setattr(_launch, "make_plan", lambda root, *rest: make_plan(distributed(root, ""), *rest))
+        monkeypatch.setattr(
+            _launch, "make_plan", lambda root, *rest: make_plan(root.on(RayCluster("")), *rest)
+        )
         ds.config.set_num_parallel_workers(1)

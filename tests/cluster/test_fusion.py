@@ -12,21 +12,22 @@ import random_pipelines
 from support import debug_mode, numbers, plain
 
 import mdpipe as ds
-from mdpipe._backends.inline import InlineBackend
-from mdpipe._ops.fused import FusedRunner
-from mdpipe._plan.graph import Settings, make_plan
-from mdpipe._plan.placement import fused_into, place
-from mdpipe._transport.block import Block
-from mdpipe._transport.columns import Dense
-from mdpipe._transport.parcel import Packer
+from mdpipe._plan.settings import Settings
+from mdpipe._runtime.ray.fused import FusedRunner
+from mdpipe._runtime.ray.parcel import Packer
+from mdpipe._runtime.ray.placement import fuse
+from mdpipe._runtime.trainer.inline import InlineBackend
+from mdpipe._shm.columns import Dense
+from mdpipe._shm.row_batch import RowBatch
 from mdpipe.dataset import _launch
+from mdpipe.dataset._graph import make_plan
 
 
 class ActorsInline(InlineBackend):
     """Tasks of random sizes and limits, whose results make the trip through parcels."""
 
     def __init__(self, plan, ops):
-        super().__init__(*place(plan, ops))
+        super().__init__(*fuse(plan, ops))
         self._chance = random.Random(0)
 
     def start(self, cursor, stop_epoch):
@@ -35,11 +36,11 @@ class ActorsInline(InlineBackend):
 
     def _do(self, stage, task):
         packer = Packer()
-        work = task.work()._replace(max_bytes=self._chance.choice([100, 1 << 30]))
+        work = task.spec()._refuse(max_bytes=self._chance.choice([100, 1 << 30]))
         job = FusedRunner(self._host).run(stage.node, work, packer.allocate, lambda block: block)
         stage.chunk_units = self._chance.choice([1, 3, 16])
         parcels = pickle.loads(pickle.dumps(packer.pack(job.blocks)))
-        return job.outcome([(each.rows, each.nbytes, (), each.open()) for each in parcels])
+        return job.result([(each.rows, each.nbytes, (), each.open()) for each in parcels])
 
 
 def story(dataset, state=None):
@@ -86,7 +87,7 @@ def test_random_pipelines_give_the_same_rows_errors_and_states(as_actors, mode):
         assert story(dataset, remote_states[middle])[0] == rows[middle:], seed
 
 
-def test_a_short_last_batch_survives_the_batch_that_was_packed_in_place(as_actors):
+def test_a_short_last_batch_survives_the_batch_that_was_packed_in_fuse(as_actors):
     dataset = numbers(7).map(lambda x: np.full(1 << 14, x + 1)).batch(2)
     expected = story(dataset)[0]
     with as_actors():
@@ -94,7 +95,7 @@ def test_a_short_last_batch_survives_the_batch_that_was_packed_in_place(as_actor
     packer = Packer()
     array = packer.allocate((3, 1 << 14), np.dtype(np.int64))
     array[...] = 5
-    block = Block.of(np.zeros((3, 4), np.uint64), ("x",), [Dense(array)])
+    block = RowBatch.of(np.zeros((3, 4), np.uint64), ("x",), [Dense(array)])
     parcels = packer.pack([block.slice(0, 2), block.slice(2, 3)])
     assert [np.unique(each.open().column("x").array).tolist() for each in parcels] == [[5], [5]]
 
@@ -103,7 +104,7 @@ def test_a_parcel_holds_arrow_record_batches_and_little_else():
     packer = Packer()
     array = packer.allocate((8, 300, 300), np.dtype(np.float32))
     array[...] = np.arange(300)
-    (parcel,) = packer.pack([Block.of(np.zeros((2, 4), np.uint64), ("image",), [Dense(array[:2])])])
+    (parcel,) = packer.pack([RowBatch.of(np.zeros((2, 4), np.uint64), ("image",), [Dense(array[:2])])])
     sent = max(parcel.batches.values(), key=len)
     assert np.shares_memory(sent, array)
     assert sum(map(len, parcel.batches.values())) < array[:2].nbytes + 4096
@@ -114,9 +115,9 @@ def test_a_parcel_holds_arrow_record_batches_and_little_else():
 
 
 def pools(dataset):
-    plan, _ = place(*make_plan(dataset._node, Settings(), 1))
+    plan, _ = fuse(*make_plan(dataset._node, Settings(), 1))
     return [
-        "+".join(each.label[:-2] for each in (*fused_into(node), node)) + "@ray" * node.remote
+        "+".join(each.name.partition("Op")[0] for each in (*node.includes, node)) + "@ray" * node.remote
         for node in plan.stages
     ]
 

@@ -13,7 +13,7 @@ import time
 import psutil
 from support import alive, run_script, wait_until
 
-from mdpipe._transport.segment import BOARD_BYTES
+from mdpipe._shm.segment import STATUS_TABLE_BYTES
 
 
 def segfault():
@@ -88,7 +88,7 @@ def open_files(pid):
 
 def rings_path(iterator):
     files = open_files(iterator.stats().supervisor_pid)
-    return next(path for path, status in files.items() if status.st_size >= BOARD_BYTES)
+    return next(path for path, status in files.items() if status.st_size >= STATUS_TABLE_BYTES)
 
 
 def resident_bytes(path):

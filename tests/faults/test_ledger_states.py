@@ -8,8 +8,8 @@ from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
-from mdpipe._runtime.ledger import Ledger, slot_size
-from mdpipe._transport import segment
+from mdpipe._runtime.supervisor.ledger import Ledger, slot_size
+from mdpipe._shm import segment
 
 KIB = 1 << 10
 rings = st.integers(0, 1)
@@ -110,7 +110,9 @@ class LedgerModel(RuleBasedStateMachine):
         free = [slot.extent for ring in ledger.rings for slot in ring.free]
         extents = sorted([*free, *(self.refs | self.leases)])
         assert extents == sorted(ledger.slots)
-        assert all(sum(one) <= other[0] for one, other in pairwise([(0, segment.BOARD_BYTES), *extents]))
+        assert all(
+            sum(one) <= other[0] for one, other in pairwise([(0, segment.STATUS_TABLE_BYTES), *extents])
+        )
         assert ledger.used_bytes == sum(size for _, size in self.refs)
         assert ledger.nbytes == ledger.used_bytes + sum(size for _, size in free)
         assert ledger.nbytes == sum(ring.nbytes for ring in ledger.rings)

@@ -35,7 +35,7 @@ ENDLESS = {
 
 def bookkeeping_bytes(iterator):
     run = iterator._run
-    drawn = [(each._kept, each._earlier) for each in run._feeder._passes.values()]
+    drawn = [(each._kept, each._earlier) for each in run._samplers._passes.values()]
     return len(pickle.dumps((run._at.journal, drawn)))
 
 

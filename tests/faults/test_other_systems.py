@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor, wait
 import pytest
 from support import run_script
 
-from mdpipe._transport import channel
+from mdpipe._runtime import channel
 
 Text = namedtuple("Text", "text")
 

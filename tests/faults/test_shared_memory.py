@@ -10,7 +10,7 @@ from fault_support import full_crew, kill, resident_bytes, rings_path, take, tem
 from support import numbers, wait_until
 
 import mdpipe as ds
-from mdpipe._ops.readers.packed import Packed
+from mdpipe._readers.packed import PackedStrings
 from mdpipe.sources._base import IndexedSource
 
 MIB = 1 << 20
@@ -125,7 +125,7 @@ def test_an_index_of_two_million_paths_is_in_memory_once(tmp_path):
         2_000_000,
         b"class/" + b"./" * 20 + b"a.jpg",
     )
-    reader._paths, reader._ends = Packed([path] * count), np.array([count])
+    reader._paths, reader._ends = PackedStrings([path] * count), np.array([count])
     dataset = IndexedSource(reader, "ImageFolderOp", 10_000, 8, True, None, None, None)
     with dataset.batch(100).create_tuple_iterator(output_numpy=True) as iterator:
         workers, totals = [psutil.Process(pid) for pid in full_crew(iterator)[0].pids], []

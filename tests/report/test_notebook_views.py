@@ -6,9 +6,11 @@ from profiles import HOSTILE
 from support import numbers
 
 import mdpipe as ds
-from mdpipe._plan.graph import Settings, make_plan
-from mdpipe._plan.placement import distributed, place
+from mdpipe._plan.settings import Settings
+from mdpipe._runtime.ray import RayCluster
+from mdpipe._runtime.ray.placement import fuse
 from mdpipe.dataset import _display
+from mdpipe.dataset._graph import make_plan
 
 
 def shown(value):
@@ -63,8 +65,8 @@ def test_stats_is_a_table_and_a_flat_dict(backend):
 
 
 def test_a_pools_caption_names_the_remote_ops_that_run_inside_it():
-    root = distributed(numbers(8).map(np.negative).batch(2)._node, "")
-    plan, _ = place(*make_plan(root, Settings(), 1))
+    root = numbers(8).map(np.negative).batch(2)._node.on(RayCluster(""))
+    plan, _ = fuse(*make_plan(root, Settings(), 1))
     assert _display.stage_captions(root, plan) == (
         "batch_size=2; runs GeneratorOp(ID:4): column_names='x'; runs MapOp(ID:3): negative",
     )

@@ -4,7 +4,7 @@ import pickle
 
 import numpy as np
 
-from mdpipe._ops.contracts import Unreadable
+from mdpipe._readers.contract import Unreadable
 
 
 def shipped(reader):
@@ -17,10 +17,10 @@ def read_all(reader):
     return shipped(reader).read(np.arange(len(reader)), np.empty)
 
 
-def block_rows(reader, block, skip=0):
+def block_rows(reader, split, skip=0):
     """Each row as a tuple, and each unreadable one as its message."""
     rows = []
-    for piece in reader.read(block, skip):
+    for piece in reader.read(split, skip):
         rows += [str(piece.error)] if isinstance(piece, Unreadable) else zip(*piece, strict=True)
     return rows
 
@@ -28,10 +28,10 @@ def block_rows(reader, block, skip=0):
 def stream_rows(reader):
     """All rows. Also checks that each block's count, and seeking in it, agree with reading it."""
     reader, rows = shipped(reader), []
-    for block in range(reader.num_blocks):
-        found = block_rows(reader, block)
-        assert reader.count(block) == len(found)
+    for split in range(reader.num_splits):
+        found = block_rows(reader, split)
+        assert reader.count(split) == len(found)
         middle = (len(found) + 1) // 2
-        assert repr(block_rows(reader, block, middle)) == repr(found[middle:])
+        assert repr(block_rows(reader, split, middle)) == repr(found[middle:])
         rows += found
     return rows

@@ -8,10 +8,10 @@ import pytest
 from pyarrow import parquet
 from reading import block_rows, stream_rows
 
-from mdpipe._ops.readers import arrow, blocks
-from mdpipe._ops.readers.arrow import IpcReader, ParquetReader, TableReader
-from mdpipe._ops.readers.arrow_values import to_values
-from mdpipe._ops.readers.files import find_files
+from mdpipe._readers import arrow, splits
+from mdpipe._readers.arrow import IpcReader, ParquetReader, TableReader
+from mdpipe._readers.arrow_values import to_values
+from mdpipe._readers.files import find_files
 
 FILE_KINDS = ["parquet", "file", "compressed file", "stream"]
 TABLE = pa.table({"id": np.arange(100), "text": [f"row {n}" for n in range(100)], "a.b": [[0.5]] * 100})
@@ -42,8 +42,8 @@ def plain(value):
 
 @pytest.mark.parametrize("kind", [*FILE_KINDS, "mapped file", "table"])
 def test_rows_stream_in_blocks_and_pieces(tmp_path, monkeypatch, kind):
-    monkeypatch.setattr(blocks, "BLOCK_BYTES", 1000)
-    monkeypatch.setattr(blocks, "PIECE_BYTES", 200)
+    monkeypatch.setattr(splits, "SPLIT_BYTES", 1000)
+    monkeypatch.setattr(splits, "PIECE_BYTES", 200)
     if kind == "mapped file":
         monkeypatch.setattr(arrow, "_MAP_BATCH_BYTES", 1)
     write(tmp_path / "0", TABLE[:70], kind)
@@ -52,7 +52,7 @@ def test_rows_stream_in_blocks_and_pieces(tmp_path, monkeypatch, kind):
     columns = ["text", "a.b", "id"]
     reader = TableReader(TABLE, columns) if kind == "table" else reader_of(tmp_path / "*", kind, columns)
     assert stream_rows(reader) == [(f"row {n}", 0.5, n) for n in range(100)]
-    assert reader.num_blocks >= 3
+    assert reader.num_splits >= 3
     assert len(next(reader.read(0, 0))[0]) < 15
 
 

@@ -8,8 +8,8 @@ from fixture_files import write_image_folder
 from PIL import Image
 from reading import read_all
 
-from mdpipe._ops.readers.folder import FolderReader
-from mdpipe._ops.readers.slices import SlicesReader
+from mdpipe._readers.folder import FolderReader
+from mdpipe._readers.slices import SlicesReader
 
 
 def folder(root, suffixes=None, classes=None, decode=False):

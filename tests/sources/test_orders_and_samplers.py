@@ -4,7 +4,7 @@ from reading import shipped
 
 from mdpipe import samplers as s
 from mdpipe._ops.order import Selection, Sequential, Shuffled
-from mdpipe._ops.readers.slices import SlicesReader
+from mdpipe._readers.slices import SlicesReader
 
 TEN = SlicesReader({"label": np.arange(10) // 4})
 

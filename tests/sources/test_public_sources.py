@@ -11,7 +11,7 @@ from PIL import Image
 from pyarrow import csv, feather, parquet
 
 import mdpipe as ds
-from mdpipe._ops.readers import blocks
+from mdpipe._readers import splits
 
 
 def columns_of(dataset):
@@ -79,7 +79,7 @@ def write_jsonl(table, path):
     ids=["csv", "jsonl", "parquet", "ipc", "table"],
 )
 def test_streamed_sources_give_each_row_once(tmp_path, monkeypatch, write, make):
-    monkeypatch.setattr(blocks, "BLOCK_BYTES", 1000)
+    monkeypatch.setattr(splits, "SPLIT_BYTES", 1000)
     table = pa.table({"id": range(300), "text": [f"row\n{n}" for n in range(300)]})
     write(table, tmp_path / "data")
     dataset = make(tmp_path / "data", num_parallel_workers=2)

@@ -20,8 +20,8 @@ import psutil
 import pytest
 from fixture_files import write_cifar10, write_cifar100, write_mnist
 
-from mdpipe._ops.readers.cifar import CIFAR10, CIFAR100, CifarReader
-from mdpipe._ops.readers.mnist import MnistReader
+from mdpipe._readers.cifar import CIFAR10, CIFAR100, CifarReader
+from mdpipe._readers.mnist import MnistReader
 
 ROUNDS = int(os.environ.get("MDPIPE_FUZZ_ROUNDS", "250"))
 SPARE_BYTES = 200 * 2**20

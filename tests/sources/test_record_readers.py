@@ -9,8 +9,8 @@ import pytest
 from fixture_files import write_cifar10, write_cifar100, write_mnist
 from reading import read_all, shipped
 
-from mdpipe._ops.readers.cifar import CIFAR10, CIFAR100, CifarReader
-from mdpipe._ops.readers.mnist import MnistReader
+from mdpipe._readers.cifar import CIFAR10, CIFAR100, CifarReader
+from mdpipe._readers.mnist import MnistReader
 
 
 def cifar(path, usage="all", edition=CIFAR10):

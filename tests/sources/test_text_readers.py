@@ -13,11 +13,11 @@ import pyarrow as pa
 import pytest
 from reading import block_rows, stream_rows
 
-from mdpipe._ops.readers import blocks, lines
-from mdpipe._ops.readers import csv as csv_module
-from mdpipe._ops.readers.csv import CsvReader
-from mdpipe._ops.readers.files import find_files
-from mdpipe._ops.readers.text import JsonlReader, TextReader
+from mdpipe._readers import csv as csv_module
+from mdpipe._readers import lines, splits
+from mdpipe._readers.csv import CsvReader
+from mdpipe._readers.files import find_files
+from mdpipe._readers.text import JsonlReader, TextReader
 
 
 @pytest.fixture
@@ -34,8 +34,8 @@ def put(tmp_path):
 @pytest.fixture
 def cut(monkeypatch):
     def cut(block_bytes, piece_bytes):
-        monkeypatch.setattr(blocks, "BLOCK_BYTES", block_bytes)
-        monkeypatch.setattr(blocks, "PIECE_BYTES", piece_bytes)
+        monkeypatch.setattr(splits, "SPLIT_BYTES", block_bytes)
+        monkeypatch.setattr(splits, "PIECE_BYTES", piece_bytes)
         monkeypatch.setattr(csv_module, "HEAD_BYTES", 8)
 
     return cut

@@ -19,8 +19,8 @@ from reading import stream_rows
 from support import rows_of, run_script
 
 import mdpipe as ds
-from mdpipe._ops.readers import blocks
-from mdpipe._ops.readers import csv as csv_module
+from mdpipe._readers import csv as csv_module
+from mdpipe._readers import splits
 
 STATES = Path(__file__).parents[1] / "formats" / "text_states_v1.json"
 LFS_POINTER = f"version https://git-lfs.github.com/spec/v1\noid sha256:{'4d' * 32}\nsize 12345\n"
@@ -48,7 +48,7 @@ def rows(dataset):
 def test_a_state_of_the_first_release_finds_its_place(tmp_path, monkeypatch, number):
     case, stored = text_states.CASES[number], json.loads(STATES.read_bytes())[number]
     if "large" not in case:
-        monkeypatch.setattr(blocks, "BLOCK_BYTES", text_states.SMALL_BLOCK_BYTES)
+        monkeypatch.setattr(splits, "SPLIT_BYTES", text_states.SMALL_BLOCK_BYTES)
     dataset = text_states.pipeline(tmp_path, *case, stored["files"])
     with dataset.create_tuple_iterator(num_epochs=1, output_numpy=True) as iterator:
         iterator.load_state_dict(stored["state"])
@@ -148,7 +148,7 @@ def test_utf16_with_a_split_or_damaged_character_is_still_utf16(put):
 @pytest.mark.parametrize("text_first", [True, False])
 @pytest.mark.parametrize(("mark", "given"), [("\t", None), ("|", "|")])
 def test_an_unquoted_tsv_keeps_every_row_and_quote(put, monkeypatch, texts, text_first, mark, given):
-    monkeypatch.setattr(blocks, "BLOCK_BYTES", sum(map(len, texts)) // 3)
+    monkeypatch.setattr(splits, "SPLIT_BYTES", sum(map(len, texts)) // 3)
     table = [(text, str(n)) if text_first else (str(n), text) for n, text in enumerate(texts)]
     path = put("a.tsv", "".join(mark.join(row) + "\n" for row in [("a", "b"), *table]))
     assert rows(ds.CSVDataset(path, given)) == table

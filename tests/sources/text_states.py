@@ -16,7 +16,7 @@ from pathlib import Path
 import pyarrow as pa
 
 import mdpipe as ds
-from mdpipe._ops.readers import blocks
+from mdpipe._readers import splits
 
 SMALL_BLOCK_BYTES = 200
 KINDS = {
@@ -73,7 +73,7 @@ def batches(iterator):
 
 
 def record(kind, form, encoding, real_block_bytes):
-    blocks.BLOCK_BYTES = real_block_bytes if form == "large" else SMALL_BLOCK_BYTES
+    splits.SPLIT_BYTES = real_block_bytes if form == "large" else SMALL_BLOCK_BYTES
     files = small_files(kind, form)
     with tempfile.TemporaryDirectory() as folder:
         dataset = pipeline(Path(folder), kind, form, encoding, files)
@@ -84,5 +84,5 @@ def record(kind, form, encoding, real_block_bytes):
 
 if __name__ == "__main__":
     ds.config.set_debug_mode(True)
-    real = blocks.BLOCK_BYTES
+    real = splits.SPLIT_BYTES
     print(json.dumps([record(*case, real) for case in CASES], ensure_ascii=False))

@@ -11,8 +11,8 @@ from PIL import Image
 
 from mdpipe import transforms as t
 from mdpipe import vision as v
-from mdpipe._ops.draws import Draws, keyed
-from mdpipe._ops.kernels import chain, compile_chain, flatten, is_builtin
+from mdpipe._kernels import chain, compile_chain, flatten, is_builtin
+from mdpipe._seeding.draws import Draws, keyed
 
 MEAN, STD = (0.4914, 0.4822, 0.4465), (0.2023, 0.1994, 0.2010)
 AUGMENT = [v.RandomCrop(32, 4), v.RandomHorizontalFlip()]
@@ -285,7 +285,7 @@ def test_opencv_is_loaded_only_when_needed_and_leaves_the_environment():
     script = """
 import os, sys
 import mdpipe.vision.c_transforms as C, mdpipe.transforms.c_transforms as C2
-from mdpipe._ops.kernels import compile_chain
+from mdpipe._kernels import compile_chain
 compile_chain([C2.TypeCast("int32"), C2.OneHot(3), C.RandomCrop(3)]).prepare()
 assert C2.TypeCast("int32")(1) == 1 and not {"cv2", "PIL", "simplejpeg"} & set(sys.modules)
 before = dict(os.environ)

@@ -8,12 +8,12 @@ import pytest
 from PIL import Image
 
 from mdpipe import vision as v
-from mdpipe._ops.draws import Draws, keyed
-from mdpipe._ops.kernels import compile_chain, decode_image, turbojpeg
-from mdpipe._ops.kernels.jpeg import Jpeg
-from mdpipe._ops.kernels.libraries import opencv
-from mdpipe._ops.kernels.resize import Box
-from mdpipe._ops.readers.folder import IMAGE_SUFFIXES
+from mdpipe._kernels import compile_chain, decode_image, turbojpeg
+from mdpipe._kernels.jpeg import Jpeg
+from mdpipe._kernels.libraries import opencv
+from mdpipe._kernels.resize import Box
+from mdpipe._readers.folder import IMAGE_SUFFIXES
+from mdpipe._seeding.draws import Draws, keyed
 
 NOISE = np.random.default_rng(0).integers(0, 256, (30, 40, 3), np.uint8)
 PHOTO = Image.fromarray(NOISE).resize((203, 149), Image.BICUBIC)

@@ -7,7 +7,7 @@ import pytest
 from transform_cases import ANSWERS, EXACT, RANDOM, REFUSED, SAMPLES, moments, names
 
 from mdpipe import transforms, vision
-from mdpipe._ops.draws import seed_outside
+from mdpipe._seeding.draws import seed_outside
 
 with np.load(ANSWERS) as file:
     RECORDED = dict(file)

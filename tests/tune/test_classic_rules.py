@@ -19,12 +19,12 @@ def chain(source=None, middle=None, last=None, **fields):
 
 
 def decided(epoch, budget=ROOMY):
-    return changes(classic.decide(classic.State(), epoch, budget)[1])
+    return changes(classic.decide(classic.ClassicState(), epoch, budget)[1])
 
 
 @pytest.mark.parametrize(("full", "verdict"), [(0.74, "data"), (0.75, "network"), (3.0, "network")])
 def test_the_verdict_turns_at_three_quarters(full, verdict):
-    state, _ = classic.decide(classic.State(), chain(last={"full": full}), ROOMY)
+    state, _ = classic.decide(classic.ClassicState(), chain(last={"full": full}), ROOMY)
     assert state.bottleneck == verdict
 
 
@@ -68,7 +68,7 @@ def test_an_idle_op_with_a_fuller_output_gains_four_slots():
     ],
 )
 def test_workers_stay_within_limits_and_a_refusal_says_why(middle, budget, workers, limit):
-    state, actions = classic.decide(classic.State(), chain(middle={"cpu": 0.9, **middle}), budget)
+    state, actions = classic.decide(classic.ClassicState(), chain(middle={"cpu": 0.9, **middle}), budget)
     assert changes(actions).get(("map", WORKERS)) == workers
     assert [limit in note for note in state.notes] == ([True] if limit else [])
 
@@ -81,7 +81,9 @@ def test_queues_stop_at_128_and_at_the_memory_budget():
 
 
 def test_it_acts_only_at_an_epochs_end_and_on_the_whole_epoch():
-    state, actions = classic.decide(classic.State(), chain(middle={"cpu": 1.0}, epoch_end=False), ROOMY)
+    state, actions = classic.decide(
+        classic.ClassicState(), chain(middle={"cpu": 1.0}, epoch_end=False), ROOMY
+    )
     assert not actions
     _, actions = classic.decide(state, chain(middle={"cpu": 0.6}), ROOMY)
     assert changes(actions) == {("map", WORKERS): 4}
@@ -93,7 +95,7 @@ def test_memory_phase_halves_one_queue_at_a_time_and_undoes_a_harmful_cut():
         state, actions = classic.decide(state, depths, ROOMY)
         return state, changes(actions)
 
-    state, found = epoch(classic.State(), 8, 4, 0.95)
+    state, found = epoch(classic.ClassicState(), 8, 4, 0.95)
     assert found == {("source", DEPTH): 4}
     state, found = epoch(state, 4, 4, 0.94)
     assert found == {("source", DEPTH): 2}

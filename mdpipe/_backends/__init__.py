@@ -1,1 +1,0 @@
-"""The places where a plan can run, behind one contract."""

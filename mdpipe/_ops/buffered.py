@@ -1,0 +1,170 @@
+"""The base of the ops that keep rows between chunks: shuffle, mix, pack, and batches whose size varies.
+
+Such an op only says which inputs make each output (`arrange`) and how (`assemble`). What it does next may
+depend on nothing but the number of outputs so far, one integer (the mark), and the inputs that it has not
+used up. The base holds the rows and reports to the trainer which inputs made each output, so every such op
+resumes in the same way: it is fed its unused inputs again.
+"""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from collections import deque
+from collections.abc import Generator, Iterator, Sequence
+from itertools import count
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from mdpipe._ops.context import Sink, TaskContext
+from mdpipe._ops.op import ENDLESS, Length, Op
+from mdpipe._plan.errors import Fatal
+from mdpipe._plan.traits import Traits
+from mdpipe._schedule.buffered import Buffered, BufferedInput, BufferedStart, Picks
+from mdpipe._schedule.task import DONE, MORE
+from mdpipe._seeding.draws import combine, keyed
+
+
+class Row(NamedTuple):
+    key: list[int]
+    names: tuple[str, ...]  # none for a bad row's placeholder
+    values: tuple[Any, ...]
+
+    def value(self, name: str) -> Any:
+        if name not in self.names:
+            raise Fatal(f"there is no column {name!r}; the columns are {list(self.names)}")
+        return self.values[self.names.index(name)]
+
+
+Pick = tuple[Sequence[int], int]
+"""The ids of an output's inputs, and a mark: how much of the last one was used, or 0 if all of it."""
+
+Arrangement = Generator[Pick | int, None, None]  # an int asks for more of that input
+
+
+class Port:
+    """One input of the op. A row's id is its number in that input, times the inputs, plus the input's."""
+
+    def __init__(self, number: int, ports: int, again: Sequence[int], start: int | None) -> None:
+        self.number = number
+        self.ids: deque[int] = deque()
+        self.ended = False
+        self.again = deque(again)  # on resume, the numbers of the earlier rows that arrive first
+        self._ports = ports
+        self._next = start or 0
+
+    def name_next(self) -> int:
+        if self.again:
+            return self.again.popleft() * self._ports + self.number
+        self._next += 1
+        return (self._next - 1) * self._ports + self.number
+
+    def wait(self) -> Generator[int, None, bool]:
+        """Whether there is another row."""
+        while not self.ids and not self.ended:
+            yield self.number
+        return bool(self.ids)
+
+
+class Buffer:
+    """What an op's `arrange` works with."""
+
+    def __init__(self, task: TaskContext, opening: BufferedStart) -> None:
+        record, start, inputs = opening
+        self.task = task  # the current one
+        self.rows: dict[int, Row] = {}
+        self.ports = [Port(number, len(inputs), each.again, each.start) for number, each in enumerate(inputs)]
+        self.record = record
+        self.start: int | None = start
+        self.number = start or 0  # of the next output
+        self.mark: int = record["mark"]
+        self.replaying = True
+
+    def receive(self, task: TaskContext) -> None:
+        self.task = task
+        for port, row_batches, ended in zip(self.ports, task.inputs, task.detail(BufferedInput).ended):
+            port.ended = ended
+            for row_batch in row_batches:
+                columns = [column.detached() for column in row_batch.columns()]
+                for key, *values in zip(row_batch.keys().tolist(), *columns):
+                    port.ids.append(name := port.name_next())
+                    self.rows[name] = Row(key, row_batch.names, tuple(values))
+
+
+class BufferedOp(Op):
+    _pass: Buffer
+    _steps: Iterator[Pick | int]
+
+    def traits(self) -> Traits:
+        return Buffered(keeps_count=self.reorders)
+
+    @abstractmethod
+    def arrange(self, state: Buffer) -> Arrangement: ...
+
+    def assemble(self, state: Buffer, sink: Sink, rows: list[Row], number: int, mark: int) -> None:
+        """Add output `number` to the sink. `mark` is the one that the output before it left."""
+        sink.add(*rows[0])
+
+    def _all_steps(self, state: Buffer) -> Arrangement:
+        """On resume: take in the earlier rows, remake the outputs that a later buffer held, then go on."""
+        for port in state.ports:
+            while port.again:
+                if port.ended:
+                    raise Fatal("its input gave fewer rows than before, so the stream cannot be continued")
+                yield port.number
+        for number, ids, mark in state.record["recipes"]:
+            state.number, state.mark = number, mark
+            yield ids, 0
+        spent = {name for _, ids, _ in state.record["recipes"] for name in ids} - set(state.record["held"])
+        for port in state.ports:
+            port.ids = deque(name for name in port.ids if name not in spent)
+        for name in spent:
+            del state.rows[name]
+        state.replaying, state.number, state.mark = False, state.start or 0, state.record["mark"]
+        if state.start is not None:
+            yield from self.arrange(state)
+
+    def run(self, task: TaskContext) -> None:
+        if (start := task.detail(BufferedInput).start) is not None:
+            self._pass = Buffer(task, start)
+            self._steps = self._all_steps(self._pass)
+        state, sink = self._pass, Sink(task, task.spec.max_rows)
+        state.receive(task)
+        used: list[int] = []
+        ends: list[int] = []
+        marks: list[int] = []
+        task.needs = DONE
+        try:
+            for step in self._steps:
+                if isinstance(step, int):
+                    task.needs = step
+                    break
+                ids, mark = step
+                self.assemble(state, sink, [state.rows[name] for name in ids], state.number, state.mark)
+                if not state.replaying:
+                    for name in ids[:-1] if mark else ids:
+                        del state.rows[name]
+                    used += ids
+                    ends.append(len(used))
+                    marks.append(mark)
+                    state.number, state.mark = state.number + 1, mark
+                if sink.is_full():
+                    task.needs = MORE
+                    break
+        finally:
+            sink.flush()
+            task.progress = Picks(used, ends, marks) if ends else None
+
+
+def draw_key(state: Buffer) -> int:
+    """The op's random key for this pass. It omits the source, so that zipped shuffles stay paired."""
+    return combine(state.task.pass_key(), state.task.node.rng_id.distance)
+
+
+def draws_from(key: int, start: int) -> Iterator[int]:
+    for first in count(start, 1024):
+        yield from keyed(key, np.arange(first, first + 1024)).tolist()
+
+
+def unknown_length(inputs: Sequence[Length]) -> Length:
+    return ENDLESS if all(length == ENDLESS for length in inputs) else None

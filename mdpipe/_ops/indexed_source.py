@@ -1,0 +1,132 @@
+"""The ops that read rows by index."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from mdpipe._ops.context import Partial, TaskContext, as_row
+from mdpipe._ops.keys import HASH, INDEX, POSITION, SOURCE
+from mdpipe._ops.op import Length, Op, Shard
+from mdpipe._ops.order import Selection
+from mdpipe._plan.traits import Traits
+from mdpipe._readers.contract import IndexedReader
+from mdpipe._schedule.indexed import Indexed
+from mdpipe._schedule.sampled import Sampled, SampledIndices
+from mdpipe._seeding.draws import combine, keyed
+from mdpipe._seeding.seeder import Seeder
+from mdpipe._shm import promotion
+from mdpipe._shm.row_batch import RowBatch
+
+
+def source_keys(
+    task: TaskContext, positions: NDArray[np.int64], indices: NDArray[np.int64]
+) -> NDArray[np.uint64]:
+    keys = np.empty((len(positions), 4), np.uint64)
+    keys[:, HASH] = keyed(combine(task.pass_key(), task.node.rng_id.source), positions)
+    keys[:, SOURCE] = task.node.stage
+    keys[:, POSITION] = positions
+    keys[:, INDEX] = indices
+    return keys
+
+
+def cast_row(row: Any, names: Sequence[str], types: Sequence[np.dtype[Any]]) -> tuple[Any, ...]:
+    return tuple(promotion.cast(value, dtype) for value, dtype in zip(as_row(row, names), types))
+
+
+@dataclass(eq=False)
+class IndexedOp(Op):
+    columns: tuple[str, ...]
+    size: int
+    selection: Selection | None  # None: the trainer supplies the indices
+    sampler_length: int | None
+
+    def traits(self) -> Traits:
+        return (
+            Sampled(fallible=True)
+            if self.selection is None
+            else Indexed(self.selection.length, fallible=True)
+        )
+
+    def draws_order(self) -> bool:
+        return self.selection is None or not self.selection.order.is_fixed()
+
+    def shard(self) -> Shard:
+        chosen = self.selection
+        return Shard() if chosen is None else Shard(chosen.num_shards, chosen.shard_id, chosen.exact)
+
+    @abstractmethod
+    def read(self, task: TaskContext, indices: NDArray[np.int64], keys: NDArray[np.uint64]) -> Partial: ...
+
+    def length(self, inputs: Sequence[Length]) -> Length:
+        return self.sampler_length if self.selection is None else self.selection.length
+
+    def fingerprint(self) -> Any:
+        order = self.selection and [self.selection.order.describe(), self.selection.num_samples]
+        return [self.columns, self.size, order]
+
+    def run(self, task: TaskContext) -> None:
+        units = task.spec.units
+        positions = np.arange(units.start, units.stop) if isinstance(units, range) else np.array(units)
+        if self.selection is None:
+            indices = np.array(task.detail(SampledIndices).items, np.int64)
+        else:
+            positions = self.selection.positions(positions)
+            # The same key for every source, so that zipped sources of one length stay paired.
+            indices = self.selection.indices(task.pass_key(), positions)
+        keys = source_keys(task, positions, indices)
+        task.at = keys[0].tolist()
+        done = self.read(task, indices, keys)
+        if done.rows:
+            task.add(RowBatch.of(keys[: done.rows], self.columns, done.columns), done.rows)
+        if done.error is not None:
+            task.fail_unit(done.error, keys[done.rows])
+
+
+@dataclass(eq=False)
+class ReaderOp(IndexedOp):
+    reader: IndexedReader
+
+    def fingerprint(self) -> Any:
+        return [*super().fingerprint(), self.reader.fingerprint()]
+
+    def prepare(self) -> None:
+        self.reader.prepare()
+
+    def locate(self, position: int, index: int) -> str | None:
+        return self.reader.locate(index)
+
+    def read(self, task: TaskContext, indices: NDArray[np.int64], keys: NDArray[np.uint64]) -> Partial:
+        sizes = self.reader.row_bytes(indices)
+        if sizes is not None:
+            keys = keys[: max(1, int(np.searchsorted(np.cumsum(sizes), task.spec.max_bytes)))]
+        return task.together(
+            lambda a, b, allocate: self.reader.read(indices[a:b], allocate), keys, task.allocate
+        )
+
+
+@dataclass(eq=False)
+class ItemsOp(IndexedOp):
+    """A user's object with `__getitem__`."""
+
+    source: Any
+    types: Sequence[np.dtype[Any]] | None = None
+    worker_init: Callable[[int], None] | None = None
+
+    def user_code(self) -> list[Any]:
+        return [self.source]
+
+    @cached_property
+    def _seeder(self) -> Seeder | None:
+        return None if type(self.source) in (list, tuple, range, np.ndarray) else Seeder([self.source])
+
+    def read(self, task: TaskContext, indices: NDArray[np.int64], keys: NDArray[np.uint64]) -> Partial:
+        source, names, types = self.source, self.columns, self.types
+        get = source.__getitem__ if types is None else lambda index: cast_row(source[index], names, types)
+        return task.each(get, lambda: zip(indices.tolist()), keys, names, self._seeder, task.allocate)

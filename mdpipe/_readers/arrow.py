@@ -1,0 +1,273 @@
+"""Parquet files, Arrow IPC files and Arrow tables. pyarrow is imported only when one is used."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+from abc import abstractmethod
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from mdpipe._readers import splits
+from mdpipe._readers.contract import SplitReader
+from mdpipe._readers.files import DataFile, digest
+from mdpipe._readers.splits import FileBlocks
+from mdpipe._shm.columns import Values
+
+_PIECE_ROWS = 2**14
+_MAP_BATCH_BYTES = 2**26
+
+
+def _choose(where: str, names: list[str], columns: Sequence[str] | None) -> tuple[str, ...]:
+    chosen = tuple(names if columns is None else columns)
+    if not chosen:
+        raise ValueError(f"{where} has no columns")
+    for name in chosen:
+        if name not in names:
+            raise ValueError(f"{where} has no column {name!r}; it has {names}")
+        if names.count(name) > 1:
+            raise ValueError(f"{where} has the column {name!r} twice")
+    return chosen
+
+
+def _rows_in(size: int, rows: int, total_bytes: int) -> int:
+    return max(1, size * rows // max(total_bytes, 1))
+
+
+def _nbytes(table: Any) -> int:
+    try:
+        return int(table.nbytes)
+    except TypeError:  # older releases of pyarrow cannot measure the view types
+        return int(table.get_total_buffer_size())
+
+
+def _pieces(batches: Iterable[Any], columns: Sequence[str], skip: int) -> Iterator[list[Values]]:
+    from mdpipe._readers.arrow_values import to_values
+
+    for batch in batches:
+        step = min(_PIECE_ROWS, _rows_in(splits.PIECE_BYTES, len(batch), _nbytes(batch)))
+        for start in range(skip, len(batch), step):
+            yield [to_values(batch.column(name).slice(start, step)) for name in columns]
+        skip = max(0, skip - len(batch))
+
+
+def _load(*modules: str) -> None:
+    for name in ("mdpipe._readers.arrow_values", "pyarrow.compute", *modules):
+        importlib.import_module(name)
+
+
+class _ArrowFiles(FileBlocks):
+    _format: str
+
+    def __init__(self, files: list[DataFile], columns: Sequence[str] | None) -> None:
+        counts: list[int] = []
+        for file in files:
+            with self._explained(file):
+                names, count = self._inspect(file)
+            chosen = _choose(file.path, names, columns)
+            if not counts:
+                self.columns = chosen
+            elif set(chosen) != set(self.columns):
+                first = f"{files[0].path} has {list(self.columns)}"
+                raise ValueError(f"{file.path} has the columns {names}, but {first}; choose with `columns`")
+            counts.append(count)
+        super().__init__(files, counts)
+
+    @abstractmethod
+    def _inspect(self, file: DataFile) -> tuple[list[str], int]:
+        """A file's column names, and its number of blocks."""
+
+    @abstractmethod
+    def _read(self, file: DataFile, split: int, skip: int) -> Iterator[list[Values]]: ...
+
+    @contextlib.contextmanager
+    def _explained(self, file: DataFile) -> Iterator[None]:
+        import pyarrow as pa
+
+        file.check()
+        try:
+            yield
+        except pa.ArrowNotImplementedError as error:
+            raise ValueError(
+                f"{file.path} uses a feature that pyarrow {pa.__version__} lacks: {error}; "
+                "upgrade it, or leave that column out of `columns`"
+            ) from error
+        except (pa.ArrowException, OSError, UnicodeError) as error:
+            file.check()
+            raise ValueError(f"{file.path} is truncated, damaged or not {self._format}: {error}") from error
+
+    def read(self, split: int, skip: int) -> Iterator[list[Values]]:
+        number, split = self._place(split)
+        file = self._files[number]
+        with self._explained(file):
+            for piece in self._read(file, split, skip):
+                file.check()
+                yield piece
+                file.check()  # Reading a mapped file that has shrunk would kill the process.
+        file.check()
+
+
+class ParquetReader(_ArrowFiles):
+    """A block is a row group."""
+
+    _format = "Parquet"
+
+    def __init__(self, files: list[DataFile], columns: Sequence[str] | None) -> None:
+        self._inspected: list[int] = []
+        self._footer: tuple[str, Any, bool] | None = None  # the last file's path, metadata and use of INT96
+        super().__init__(files, columns)
+        self._rows, self._inspected = np.array(self._inspected, np.int64), []
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_footer": None}
+
+    def _inspect(self, file: DataFile) -> tuple[list[str], int]:
+        import pyarrow as pa
+        from pyarrow import parquet
+
+        with pa.OSFile(file.path) as source:
+            opened = parquet.ParquetFile(source)
+        self._inspected += [opened.metadata.row_group(each).num_rows for each in range(opened.num_row_groups)]
+        return opened.schema_arrow.names, opened.num_row_groups
+
+    def prepare(self) -> None:
+        _load("pyarrow.parquet")
+
+    def count(self, split: int) -> int:
+        return int(self._rows[split])
+
+    def _read(self, file: DataFile, split: int, skip: int) -> Iterator[list[Values]]:
+        import pyarrow as pa
+        from pyarrow import parquet
+
+        from mdpipe._readers.arrow_values import without_wrapping
+
+        with pa.OSFile(file.path) as source:
+            footer = self._footer
+            if footer is None or footer[0] != file.path:
+                metadata = parquet.read_metadata(source)
+                leaves = map(metadata.schema.column, range(metadata.num_columns))
+                int96 = [f"{leaf.path}." for leaf in leaves if leaf.physical_type == "INT96"]
+                needed = any(path.startswith(f"{name}.") for path in int96 for name in self.columns)
+                footer = self._footer = (file.path, metadata, needed)
+            _, metadata, has_int96 = footer
+            pieces = _pieces(self._batches(source, metadata, split, "ns"), self.columns, skip)
+            if not has_int96:
+                yield from pieces
+                return
+            coarse = _pieces(self._batches(source, metadata, split, "us"), self.columns, skip)
+            for pair in zip(pieces, coarse, strict=True):
+                yield list(map(without_wrapping, *pair))
+
+    def _batches(self, source: Any, metadata: Any, split: int, int96_unit: str) -> Iterator[Any]:
+        from pyarrow import parquet
+
+        # With a buffer size, pages are read as they are needed, not a whole column at once.
+        opened = parquet.ParquetFile(
+            source,
+            metadata=metadata,
+            buffer_size=2**18,
+            pre_buffer=False,
+            page_checksum_verification=True,
+            coerce_int96_timestamp_unit=int96_unit,
+        )
+        group = metadata.row_group(split)
+        # The stored size misses what dictionaries expand to, hence the low cap.
+        rows = min(4096, _rows_in(splits.PIECE_BYTES, group.num_rows, group.total_byte_size))
+        seen = 0
+        for batch in opened.iter_batches(rows, [split], list(self.columns), use_threads=False):
+            seen += len(batch)
+            yield batch
+        if seen != group.num_rows:
+            raise OSError(f"row group {split} has {seen} of its {group.num_rows} rows")
+
+
+class IpcReader(_ArrowFiles):
+    """A block is a run of record batches in the file format, or a whole file in the stream format."""
+
+    _format = "Arrow IPC"
+
+    def __init__(self, files: list[DataFile], columns: Sequence[str] | None) -> None:
+        self._batches_a_block: dict[str, int] = {}
+        super().__init__(files, columns)
+
+    def prepare(self) -> None:
+        _load()
+
+    @staticmethod
+    def _open(source: Any) -> Any:
+        import pyarrow as pa
+
+        opener = pa.ipc.open_file if source.read_at(6, 0) == b"ARROW1" else pa.ipc.open_stream
+        source.seek(0)
+        return opener(source, options=pa.ipc.IpcReadOptions(use_threads=False))
+
+    def _inspect(self, file: DataFile) -> tuple[list[str], int]:
+        import pyarrow as pa
+
+        with pa.OSFile(file.path) as source:
+            opened = self._open(source)
+            if not hasattr(opened, "num_record_batches"):
+                return opened.schema.names, 1
+            step = _rows_in(splits.SPLIT_BYTES, opened.num_record_batches, file.size)
+            self._batches_a_block[file.path] = step
+            return opened.schema.names, -(-opened.num_record_batches // step)
+
+    def count(self, split: int) -> int:
+        number, split = self._place(split)
+        with self._explained(self._files[number]):
+            return sum(map(len, self._unchecked(self._files[number], split)))
+
+    def _unchecked(self, file: DataFile, split: int) -> Iterator[Any]:
+        import pyarrow as pa
+
+        step = self._batches_a_block.get(file.path)
+        with contextlib.ExitStack() as stack:
+            opened = self._open(stack.enter_context(pa.OSFile(file.path)))
+            if step is None:
+                yield from opened
+                return
+            if file.size > _MAP_BATCH_BYTES * opened.num_record_batches:  # Too large to read a batch whole.
+                opened = self._open(stack.enter_context(pa.memory_map(file.path)))
+            for number in range(split * step, min((split + 1) * step, opened.num_record_batches)):
+                yield opened.get_batch(number)
+
+    def _read(self, file: DataFile, split: int, skip: int) -> Iterator[list[Values]]:
+        return _pieces(self._batches(file, split), self.columns, skip)
+
+    def _batches(self, file: DataFile, split: int) -> Iterator[Any]:
+        for batch in self._unchecked(file, split):
+            batch = batch.select(list(self.columns))
+            batch.validate(full=True)  # Arrow trusts a file's offsets, and would crash on damaged ones.
+            yield batch
+
+
+class TableReader(SplitReader):
+    """A block is a range of rows."""
+
+    def __init__(self, table: Any, columns: Sequence[str] | None) -> None:
+        self.columns = _choose("the table", table.column_names, columns)
+        self._table = table.select(list(self.columns))
+        self._step = _rows_in(splits.SPLIT_BYTES, len(table), _nbytes(self._table))
+        self.num_splits = -(-len(table) // self._step)
+
+    def fingerprint(self) -> str:
+        rows = len(self._table)
+        sample = [
+            self._table.slice(row, 1).to_string(preview_cols=64) for row in range(0, rows, 1 + rows // 64)
+        ]
+        return digest(self.columns, rows, self._step, sample)
+
+    def prepare(self) -> None:
+        _load()
+
+    def locate(self, split: int) -> None:
+        return None
+
+    def count(self, split: int) -> int:
+        return min(self._step, len(self._table) - split * self._step)
+
+    def read(self, split: int, skip: int) -> Iterator[list[Values]]:
+        return _pieces(self._table.slice(split * self._step, self._step).to_batches(), self.columns, skip)

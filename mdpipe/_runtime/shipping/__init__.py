@@ -1,0 +1,1 @@
+"""Taking the ops, and the trainer's settings, to a fresh process. Both ends use these modules."""

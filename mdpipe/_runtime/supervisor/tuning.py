@@ -1,0 +1,177 @@
+"""Running the tuner on a live pipeline, and dividing the process's budget among its pipelines."""
+
+from __future__ import annotations
+
+import time
+import traceback
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from logging import WARNING
+from typing import Any, TypeVar
+
+from mdpipe._metrics.stats import OpStats
+from mdpipe._metrics.window import Budget, Window
+from mdpipe._plan.plan import Plan
+from mdpipe._runtime import limits, messages
+from mdpipe._runtime.supervisor.dispatch import Dispatcher
+from mdpipe._runtime.supervisor.monitor import Monitor
+from mdpipe._runtime.supervisor.pool import Pool
+from mdpipe._tune.actions import WORKERS, Action, Line
+from mdpipe._tune.sharing import Demand, share
+from mdpipe._tune.tuner import Tuner
+
+_IDLE_AFTER_S = 1.0
+_JUDGE_EVERY_S = 5.0
+
+_NO_CHANGE: tuple[list[Action], list[Line]] = [], []
+_T = TypeVar("_T")
+
+
+class Tuning:
+    def __init__(
+        self,
+        plan: Plan,
+        dispatcher: Dispatcher,
+        monitor: Monitor,
+        resize: Callable[[str, int | None, int | None], None],
+        send: Callable[[Any], None],
+    ) -> None:
+        settings = plan.settings
+        self._tuner = Tuner(
+            settings.policy, settings.cadence, settings.autotune, plan.cluster and plan.cluster.name
+        )
+        self._failure = ""  # why the tuning has ended
+        self.total = limits.detect(
+            settings.cpu_budget, settings.memory_budget, settings.local_ranks, host_cores=settings.host_cores
+        )
+        self.budget = self.total
+        self.dispatcher = dispatcher
+        self.profiled = False
+        self.peers: Sequence[Tuning] = [self]  # all of the process's pipelines
+        self._settings = settings
+        self._monitor = monitor
+        self._resize = resize
+        self._send = send
+        self._window: Window | None = None
+        self._stepped = time.monotonic()  # when the trainer last read from it
+        self._said_held_back = False
+        self._unreported: list[Action] = []  # to the profiler; a peer's sample can act on this pipeline too
+        self._judged = 0.0
+        self._apply([], self._tuner.start())
+        self._set_budget(self.total)
+
+    @property
+    def interval_s(self) -> float:
+        settings = self._settings
+        monitored = self.profiled and not settings.autotune
+        return (settings.monitor_interval_ms if monitored else settings.autotune_interval_ms) / 1000
+
+    def _ask(self, call: Callable[[], _T], otherwise: _T) -> _T:
+        """A fault in the tuner ends the tuning. The pipelines go on, with the sizes that they have."""
+        if self._failure:
+            return otherwise
+        try:
+            return call()
+        except Exception:
+            self._failure = (
+                "The tuner has failed, so this pipeline keeps its present sizes and is not measured."
+            )
+            self._send(
+                messages.Log(WARNING, f"{self._failure} Please report this:\n{traceback.format_exc()}")
+            )
+            return otherwise
+
+    def explain(self) -> str:
+        return self._ask(self._tuner.explain, "") or self._failure
+
+    def bottleneck(self) -> str | None:
+        return self._ask(lambda: self._tuner.bottleneck, None)
+
+    def sample(self, now: float, epoch: int, epoch_end: bool = False, last: bool = False) -> None:
+        began_s = time.process_time()
+        window = self._monitor.close_window(now, epoch, epoch_end)
+        if window.steps or window.trainer_wait_s:
+            self._stepped = now
+        if self._window is None or window.duration_s >= self.interval_s / 2:
+            self._window = window
+        self.share_out(now)
+        actions, lines = self._ask(lambda: self._tuner.observe(window, self.budget), _NO_CHANGE)
+        self._monitor.tuning_cpu_s += time.process_time() - began_s
+        self._apply(actions, lines)
+        if self.profiled:
+            self._report(now, window, last)
+        if self.dispatcher.held_back and not self._said_held_back:
+            self._said_held_back = True
+            text = (
+                f"Prefetching is held back to stay within the memory budget of {self.budget.memory_bytes:,} "
+                "bytes, so some workers and ring depth go unused; config.set_memory_budget raises it"
+            )
+            self._send(messages.Log(WARNING, text))
+
+    def join(self, size: messages.ClusterSize) -> None:
+        """The pipeline has reached its cluster, or the cluster has changed in size."""
+        self.total = replace(self.total, remote_cores=size.cores)
+        self._monitor.join(size.max_workers, size.link_pid)
+
+    def _report(self, now: float, window: Window, last: bool) -> None:
+        verdict = None
+        if last or now >= self._judged + _JUDGE_EVERY_S:
+            self._judged, verdict = now, self._ask(self._tuner.verdict, None)
+        actions, self._unreported = self._unreported, []
+        self._send(messages.Measured(now, window, actions, verdict))
+
+    def share_out(self, now: float) -> None:
+        if len(self.peers) == 1:
+            self._set_budget(self.total)
+            return
+        idle = [now - peer._stepped > _IDLE_AFTER_S for peer in self.peers]
+        demands = [
+            peer._ask(partial(peer._tuner.demand, out), Demand(out)) for peer, out in zip(self.peers, idle)
+        ]
+        budgets = self._ask(lambda: share(self.total, demands), [peer.budget for peer in self.peers])
+        for peer, budget, out in zip(self.peers, budgets, idle):
+            peer._set_budget(replace(budget, remote_cores=peer.total.remote_cores))
+            if out:
+                peer._apply(*peer._ask(partial(peer._tuner.fit, budget), _NO_CHANGE))
+
+    def _set_budget(self, budget: Budget) -> None:
+        self.budget = budget
+        others = sum(peer.dispatcher.ledger.used_bytes for peer in self.peers if peer is not self)
+        workers = sum(op.workers * op.worker_bytes for op in self._window.ops) if self._window else 0
+        ring_bytes = max(budget.memory_bytes - workers, budget.memory_bytes // 4)
+        self.dispatcher.set_budget(self.total.memory_bytes - others, ring_bytes, self.total.cores)
+
+    def _apply(self, actions: list[Action], lines: list[Line]) -> None:
+        if self.profiled:
+            self._unreported += actions
+        for action in actions:
+            self._resize(
+                action.op, *((action.new, None) if action.setting == WORKERS else (None, action.new))
+            )
+        for line in lines:
+            self._send(messages.Log(line.level, line.text, line.final))
+
+    def finish(self) -> messages.Tuned:
+        self._apply([], self._ask(self._tuner.finish, []))
+        tuner, budget = self._tuner, self.budget
+        return self._ask(
+            lambda: messages.Tuned(tuner.ops, budget, tuner.steps), messages.Tuned((), budget, 0)
+        )
+
+    def op_stats(self, pool: Pool) -> OpStats:
+        op = self._window and self._window.ops[pool.node.stage]
+        return OpStats(
+            name=pool.node.name,
+            num_parallel_workers=pool.size,
+            prefetch_size=pool.stage.depth,
+            pids=tuple(worker.pid for worker in pool.workers if worker.pid is not None),
+            occupancy=min(1.0, op.occupancy / op.depth) if op else 0.0,
+            cpu_percent=100 * op.cpu_s / op.workers / self._window.duration_s if op and self._window else 0.0,
+            shared_bytes=pool.ring.nbytes,
+            rows=pool.counters.rows,
+            restarts=pool.restarts,
+            remote=pool.node.remote,
+            actors=tuple(worker.place for worker in pool.workers if worker.place is not None),
+            includes=tuple(node.name for node in pool.node.includes),
+        )

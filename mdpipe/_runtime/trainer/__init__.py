@@ -1,0 +1,1 @@
+"""What runs in the training process: starting a pipeline, reading its rows, and keeping its position."""

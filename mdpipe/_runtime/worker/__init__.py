@@ -1,0 +1,1 @@
+"""The template process, and the workers that it forks."""

@@ -1,0 +1,200 @@
+"""Seeding the generators that a user's function may draw from, so that its draws depend on the row alone."""
+
+from __future__ import annotations
+
+import random
+import sys
+import threading
+import weakref
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from mdpipe._seeding import generators
+from mdpipe._seeding.draws import combine
+from mdpipe._seeding.generators import engine, seed_on_import, seed_opencv, seed_torch
+from mdpipe._seeding.reach import instances_within
+from mdpipe._seeding.reach import reachable as reachable
+from mdpipe._seeding.unseeded import unseeded
+from mdpipe._seeding.watching import Watch, can_watch
+
+_MAX_DISTANT = 64  # each costs about 10 µs a row
+_MIN_WATCHED_ROWS = 32  # a watch costs as much as seeding about ten rows
+_TRIAL_ROWS = 8  # watched one at a time, so that a function that draws on most rows has no chunk redone
+
+
+class Found:
+    """The generators within one function or dataset."""
+
+    def __init__(self, root: Any) -> None:
+        self.root = root  # keeps its id taken
+        self.generators = instances_within(root, generators.generator_types())
+
+    def __reduce__(self) -> Any:
+        return tuple, ()  # it means nothing in another process
+
+
+_found: weakref.WeakValueDictionary[int, Found] = weakref.WeakValueDictionary()
+
+
+def prepare_seeding(code: Iterable[Any]) -> list[Found]:
+    """Search once, in the template: in a worker it would copy every page of a large dataset.
+
+    The results serve each `Seeder` for as long as the caller keeps them.
+    """
+    results = [Found(root) for root in code if root is not None]
+    _found.update({id(each.root): each for each in results})
+    if results:
+        unseeded.prepare()
+        if seed_on_import not in sys.meta_path:
+            sys.meta_path.insert(0, seed_on_import)
+    return results
+
+
+def _near_generators(functions: list[Any]) -> list[Any]:
+    kinds, shared = generators.generator_types(), (random._inst, np.random.mtrand._rand)
+    return [
+        value
+        for value in reachable(functions)
+        if issubclass(type(value), kinds)
+        and not issubclass(type(value), np.random.BitGenerator)
+        and not any(value is each for each in shared)
+    ]
+
+
+def held_generators(functions: list[Any]) -> list[Any]:
+    """A generator's place in this list is part of its seed.
+
+    The near ones come first, so that finding more distant ones changes no draw of theirs.
+    """
+    near = _near_generators(functions)
+    known = {id(engine(each)) for each in (*near, *generators.global_engines())}
+    distant = []
+    for function in functions:
+        for generator in (_found.get(id(function)) or Found(function)).generators:
+            if id(engine(generator)) not in known and not isinstance(generator, random.SystemRandom):
+                known.add(id(engine(generator)))
+                distant.append(generator)
+    if len(distant) > _MAX_DISTANT:
+        names = ", ".join(getattr(each, "__name__", type(each).__name__) for each in functions)
+        unseeded.warn_once(
+            f"{names} holds {len(near) + len(distant):,} random generators, and only the first "
+            f"{len(near) + _MAX_DISTANT:,} are seeded for each row. Use mdpipe.rng() in their place"
+        )
+    return near + distant[:_MAX_DISTANT]
+
+
+class _Saved:
+    """What seeding has overwritten in the trainer's process."""
+
+    def __init__(self) -> None:
+        self.held: dict[int, tuple[Any, Any]] = {}
+        self.opencv: int | None = None
+
+
+class _Borrowing(threading.local):
+    saved: _Saved | None = None
+
+
+_borrowing = _Borrowing()
+
+
+class Seeder:
+    """Seeds the global generators, and those that some functions hold."""
+
+    def __init__(self, functions: Iterable[Any]) -> None:
+        self.held = held_generators(list(functions))
+        self._draws = bool(self.held)  # or a watch has seen a global generator used
+        self._quiet_watches = 0
+        if unseeded.active:
+            unseeded.seeded.update({id(engine(each)): each for each in self.held})
+
+    def seed(self, key: int) -> None:
+        self.seed_globals(key)
+        self.seed_opencv(key)
+        if self.held:
+            self.seed_held(key)
+
+    def seed_globals(self, key: int) -> None:
+        seed_on_import.key = key
+        random.seed(key)
+        np.random.seed(key >> 32)
+        seed_torch(key)
+
+    def seed_opencv(self, key: int) -> None:
+        if (saved := _borrowing.saved) is not None and saved.opencv is None:
+            saved.opencv = generators.draw_from_opencv()
+        seed_opencv(key)
+
+    def seed_held(self, key: int) -> None:
+        saved = _borrowing.saved
+        for number, held in enumerate(self.held):
+            if saved is not None and id(engine(held)) not in saved.held:
+                saved.held[id(engine(held))] = held, generators.get_state(held)
+            generators.seed_generator(held, combine(key, number))
+
+    def rows_to_watch(self, rows: int) -> int:
+        """How many of these rows to run under a watch instead of seeding each, which costs about 8 µs."""
+        if self._draws or rows < _MIN_WATCHED_ROWS or not can_watch():
+            return 0
+        return 1 if self._quiet_watches < _TRIAL_ROWS else rows
+
+    def watch(self, key: int) -> Watch:
+        """The first row, whose key this is, is seeded as usual."""
+        return Watch(lambda: self.seed(key))
+
+    def drew(self, watch: Watch) -> bool:
+        """End a watch. After a draw, every row is seeded."""
+        self._draws = watch.end()
+        self._quiet_watches += not self._draws
+        return self._draws
+
+
+class StreamSeeder(Seeder):
+    """For a source that is read in order. The generators that it holds are its state, and are left alone."""
+
+    def __init__(self, source: Any) -> None:
+        super().__init__(())
+        self.held = _near_generators([source])
+        self.seeds_held = False  # only to finish a pass from an older state
+
+    def seed(self, key: int) -> None:
+        """Not OpenCV's either, which the source may have seeded for the whole pass."""
+        self.seed_globals(key)
+        if self.seeds_held:
+            self.seed_held(key)
+
+
+def restore_held() -> None:
+    """In the trainer's process, give the generators that functions hold their own states back."""
+    if (saved := _borrowing.saved) is not None:
+        while saved.held:
+            generators.set_state(*saved.held.popitem()[1])
+
+
+@contextmanager
+def global_generators_kept() -> Iterator[None]:
+    """For running ops in the trainer's own process."""
+    torch = sys.modules.get("torch")
+    states = random.getstate(), np.random.get_state(legacy=False), torch and torch.get_rng_state()
+    outer, saved = _borrowing.saved, _Saved()
+    _borrowing.saved = saved
+    hooks = sys.meta_path
+    if hooked := seed_on_import not in hooks:
+        sys.meta_path = [seed_on_import, *hooks]  # a new list, since another thread may be going through it
+    try:
+        yield
+    finally:
+        if hooked:
+            hooks[:] = [each for each in sys.meta_path if each is not seed_on_import]
+            sys.meta_path = hooks
+        restore_held()
+        _borrowing.saved = outer
+        random.setstate(states[0])
+        np.random.set_state(states[1])
+        if torch is not None:
+            torch.set_rng_state(states[2])
+        if saved.opencv is not None:  # its state cannot be set, so it goes on from a draw of its own
+            seed_opencv(saved.opencv)
