@@ -35,6 +35,10 @@ class OpStats:
     """For each actor that runs, its node's address and its pid there."""
     includes: tuple[str, ...] = ()
     """Remote ops before it that run inside its workers, and so are not listed themselves."""
+    concurrency: int = 1
+    """The rows that each worker may have in flight."""
+    retries: int = 0
+    """Calls that failed and were made again."""
 
 
 @dataclass(frozen=True)

@@ -37,6 +37,12 @@ class OpWindow:
     worker_bytes: int = 0  # private memory of a typical worker; 0 until sampled
     starting: int = 0  # workers asked for and not yet running
     batches: bool = False  # its rows are batches of its input's
+    concurrency: int = 1  # calls of the user's function that each worker may have in flight
+    may_overlap: bool = False  # the user has given `concurrency`
+    tunes_concurrency: bool = False  # it is "auto", and the function has not proved unable to overlap
+    calls: int = 0  # counted only with `concurrency` or `retries`; a DataLoader's row is a batch of calls
+    in_flight_s: float = 0.0  # the sum of those calls' durations
+    retries: int = 0
     includes: tuple[str, ...] = ()  # remote ops that have no pool, and run inside this one
 
 
@@ -82,7 +88,7 @@ class Verdict:
 
 
 _OP_TOTALS = (
-    *("rows", "rows_taken", "chunks", "busy_s", "cpu_s", "output_bytes"),
+    *("rows", "rows_taken", "chunks", "busy_s", "cpu_s", "output_bytes", "calls", "in_flight_s", "retries"),
     *("cold_chunks", "cold_rows", "cold_busy_s", "cold_cpu_s"),
 )
 _TOTALS = (

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from mdpipe._kernels.transform import call_in_order
+from mdpipe._calls.coroutines import in_order
 from mdpipe._ops.context import TaskContext, as_row
 from mdpipe._ops.keys import INDEX
 from mdpipe._ops.op import Op
@@ -57,7 +57,11 @@ class BatchedMapOp(Op):
         return Seeder(self.operations)
 
     def run(self, task: TaskContext) -> None:
-        for group in split_groups(task.rows(), task.node.traits.group):
+        groups = list(split_groups(task.rows(), task.node.traits.group))
+        goods = ([row_batch for row_batch in group if row_batch.names] for group in groups)
+        calls = (self._arguments(task, good) for good in goods if good)
+        task.run_ahead(in_order(self.operations), calls, self._seeder)
+        for group in groups:
             good = [row_batch for row_batch in group if row_batch.names]
             try:
                 results = deque(self._call(task, good)) if good else deque[RowBatch]()
@@ -72,15 +76,22 @@ class BatchedMapOp(Op):
             if task.is_full():
                 return
 
+    def _arguments(self, task: TaskContext, row_batches: list[RowBatch]) -> tuple[Sequence[Any], int, int]:
+        """A group's lists of values, its key, and its first row."""
+        inputs = self.inputs or row_batches[0].names[:1]
+        keys, rows = row_batches[0].keys()[:1], sum(row_batch.rows for row_batch in row_batches)
+        columns = zip(*[input_columns(row_batch, inputs) for row_batch in row_batches])
+        lists = [[value for column in pieces for value in column.copies()] for pieces in columns]
+        return lists, int(task.hashes(keys, rows)[0]), int(keys[0, INDEX])
+
     def _call(self, task: TaskContext, row_batches: list[RowBatch]) -> list[RowBatch]:
         inputs = self.inputs or row_batches[0].names[:1]
-        outputs = self.outputs or inputs
-        keys, rows = row_batches[0].keys()[:1], sum(row_batch.rows for row_batch in row_batches)
-        task.at = keys[0].tolist()
-        columns = zip(*[input_columns(row_batch, inputs) for row_batch in row_batches])
-        lists = tuple([value for column in pieces for value in column.copies()] for pieces in columns)
-        task.enter(int(task.hashes(keys, rows)[0]), int(keys[0, INDEX]), self._seeder)
-        results = as_row(call_in_order(self.operations, lists), outputs)
+        outputs, rows = self.outputs or inputs, sum(row_batch.rows for row_batch in row_batches)
+        task.at = row_batches[0].keys()[0].tolist()
+        lists, key, index = self._arguments(task, row_batches)
+        task.enter(key, index, self._seeder)
+        result = task.call(in_order(self.operations), lists, self._seeder)
+        results = as_row(result if isinstance(result, tuple) else (result,), outputs)
         if any(not hasattr(values, "__len__") or len(values) != rows for values in results):
             raise Fatal(f"a batched function must return one value for each of its {rows} rows")
         made = [column_of(values, task.max_row_bytes) for values in results]

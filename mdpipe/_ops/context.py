@@ -7,14 +7,16 @@ import time
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableSequence, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol, TypeVar
+from functools import partial
+from itertools import repeat, takewhile
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from mdpipe._ops.keys import HASH, INDEX, POSITION, SOURCE
 from mdpipe._plan.errors import Failure, Fatal, Poisoned
-from mdpipe._plan.plan import Plan, PlanNode
+from mdpipe._plan.plan import Calls, Plan, PlanNode
 from mdpipe._schedule.task import DONE, TaskResult, TaskSpec
 from mdpipe._seeding.draws import Keys, combine, current, scramble
 from mdpipe._seeding.seeder import Seeder, restore_held
@@ -24,6 +26,9 @@ from mdpipe._shm.builder import ColumnBuilder, RowTooLarge, column_of
 from mdpipe._shm.columns import Allocate, Column, Values
 from mdpipe._shm.row_batch import RowBatch, merge
 from mdpipe._shm.segment import ROW_INDEX, ROW_KEY
+
+if TYPE_CHECKING:
+    from mdpipe._calls.caller import Caller
 
 _SMALL_BATCH_BYTES = 128 << 10  # below this, copying a block costs less than a separate hop for it
 _FEW_COLUMNS = 8
@@ -84,6 +89,11 @@ class TaskContext:
         self.bad: list[Failure] = []
         self.failure: Failure | None = None
         self.at: Sequence[int] | None = None  # the key of the row to blame for an error that escapes
+        self.caller: Caller | None = None
+        if node.calls != Calls():
+            from mdpipe._calls.caller import Caller
+
+            self.caller = Caller(node, host.plan.settings, spec, host.status, host.passes)
 
     def detail(self, kind: type[_T]) -> _T:
         """What the op's kind adds to each of its tasks."""
@@ -103,6 +113,8 @@ class TaskContext:
         return scramble(keys[:, HASH] ^ np.uint64(combine(*self.node.rng_id, salt)))
 
     def is_full(self) -> bool:
+        if self.caller is not None and self.caller.answers and self.failure is None:
+            return False  # rows that were run ahead must not be wasted
         stopped = self.failure is not None or bool(self.bad)
         return stopped or self.nbytes >= self.spec.max_bytes or time.monotonic() > self.deadline
 
@@ -126,7 +138,8 @@ class TaskContext:
         written: int = 0,
     ) -> TaskResult:
         found = self.units, self.counts, self.needs, self.progress, self.bad, self.failure
-        return TaskResult(chunks, *found, busy_s, cpu_s, written, delay_s)
+        calls = None if self.caller is None else self.caller.totals()
+        return TaskResult(chunks, *found, busy_s, cpu_s, written, delay_s, calls)
 
     def describe(self, error: BaseException, key: Sequence[int] | None) -> Failure:
         row = path = None
@@ -198,6 +211,20 @@ class TaskContext:
         unseeded, and are run again if they turn out to draw; `arguments` must then give fresh values.
         """
         hashes = self.hashes(keys, salt)
+        if (caller := self.caller) is not None:
+            listed = hashes.tolist()
+            if listed[0] not in caller.answers:
+                self.run_ahead(call, zip(arguments(), listed, keys[:, INDEX].tolist()), seeder)
+            if rows := len(list(takewhile(caller.answers.__contains__, listed))):
+                deadline, self.deadline = self.deadline, math.inf
+                stored = partial(caller.call, call, None)
+                done = self._each(stored, repeat(()), keys[:rows], hashes[:rows], names, None, allocate)
+                self.deadline = deadline
+                return done
+            self.deadline = time.monotonic() + self.spec.max_s
+            return self._each(
+                partial(caller.call, call, seeder), arguments(), keys, hashes, names, seeder, allocate
+            )
         if seeder is not None and (rows := self.may_redo(seeder, len(keys))):
             watch = seeder.watch(int(hashes[0]))
             try:
@@ -210,8 +237,19 @@ class TaskContext:
             allocate = np.empty  # the first attempt may have used up the slot
         return self._each(call, arguments(), keys, hashes, names, seeder, allocate)
 
+    def run_ahead(self, function: Callable[..., Any], calls: Iterable[Any], seeder: Seeder | None) -> None:
+        """If the op's rows may overlap, make these calls at once. Each is arguments, a key and a row."""
+        if self.caller is not None:
+            self.caller.run_ahead(function, calls, seeder, self.spec.max_bytes - self.nbytes)
+
+    def call(self, function: Callable[..., Any], values: Sequence[Any], seeder: Seeder | None) -> Any:
+        """The user's function on the row that was entered last, with whatever options its op has."""
+        return function(*values) if self.caller is None else self.caller.call(function, seeder, *values)
+
     def may_redo(self, seeder: Seeder, rows: int) -> int:
         """How many of these rows `each` will run unseeded."""
+        if self.caller is not None:
+            return rows
         return 0 if self.node.traits.stateful or self.spec.row_by_row else seeder.rows_to_watch(rows)
 
     def _each(
@@ -327,6 +365,7 @@ class TaskContext:
         joinable = False
         for row_batch in row_batches:
             small = len(row_batch.names) <= _FEW_COLUMNS and row_batch.nbytes < _SMALL_BATCH_BYTES
+            small |= self.spec.concurrency > 1  # only rows of one batch overlap
             if small and joinable and runs[-1][0].names == row_batch.names:
                 runs[-1].append(row_batch)
             else:

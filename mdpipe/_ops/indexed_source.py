@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from mdpipe._calls.coroutines import then
 from mdpipe._ops.context import Partial, TaskContext, as_row
 from mdpipe._ops.keys import HASH, INDEX, POSITION, SOURCE
 from mdpipe._ops.op import Length, Op, Shard
@@ -81,12 +82,17 @@ class IndexedOp(Op):
             # The same key for every source, so that zipped sources of one length stay paired.
             indices = self.selection.indices(task.pass_key(), positions)
         keys = source_keys(task, positions, indices)
-        task.at = keys[0].tolist()
-        done = self.read(task, indices, keys)
-        if done.rows:
-            task.add(RowBatch.of(keys[: done.rows], self.columns, done.columns), done.rows)
-        if done.error is not None:
-            task.fail_unit(done.error, keys[done.rows])
+        while True:
+            task.at = keys[0].tolist()
+            done = self.read(task, indices, keys)
+            if done.rows:
+                task.add(RowBatch.of(keys[: done.rows], self.columns, done.columns), done.rows)
+            if done.error is not None:
+                task.fail_unit(done.error, keys[done.rows])
+            used = done.rows + (done.error is not None)
+            indices, keys = indices[used:], keys[used:]
+            if task.caller is None or not len(keys) or task.is_full():
+                return
 
 
 @dataclass(eq=False)
@@ -128,5 +134,7 @@ class ItemsOp(IndexedOp):
 
     def read(self, task: TaskContext, indices: NDArray[np.int64], keys: NDArray[np.uint64]) -> Partial:
         source, names, types = self.source, self.columns, self.types
-        get = source.__getitem__ if types is None else lambda index: cast_row(source[index], names, types)
+        get = source.__getitem__
+        if types is not None:
+            get = then(get, lambda row: cast_row(row, names, types))
         return task.each(get, lambda: zip(indices.tolist()), keys, names, self._seeder, task.allocate)

@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from mdpipe._calls.coroutines import in_order
 from mdpipe._kernels import Chain, compile_chain, flatten, is_builtin
-from mdpipe._kernels.transform import call_in_order
 from mdpipe._ops.context import Partial, TaskContext, as_row
 from mdpipe._ops.keys import HASH
 from mdpipe._ops.rowwise import RowOp, describe_function, input_columns
@@ -93,7 +93,7 @@ class MapOp(RowOp):
         last = number == len(self._segments) - 1
         called = number > min(self._seeder, default=number)  # stopping would waste a user's function's calls
         while True:
-            keys, before = row_batch.keys(), task.units
+            keys, before, bad = row_batch.keys(), task.units, len(task.bad)
             if isinstance(segment, Chain):
                 done = _run_chain(task, segment, columns, keys, task.allocate if last else np.empty, number)
             else:
@@ -106,7 +106,7 @@ class MapOp(RowOp):
                 task.add(row_batch.slice(0, done.rows).replace(inputs, outputs, done.columns), done.rows)
             elif done.rows:
                 self._run_from(number + 1, task, row_batch.slice(0, done.rows), inputs, done.columns)
-            if task.units - before < done.rows or task.failure is not None or task.bad:
+            if task.units - before < done.rows or task.failure is not None or len(task.bad) > bad:
                 return
             if done.error is not None:
                 task.fail_unit(done.error, keys[done.rows])
@@ -146,7 +146,7 @@ def _run_functions(
     salt: int,
 ) -> Partial:
     """Without `outputs`, built-ins follow, and the first result shows how many values they get."""
-    call = functions[0] if len(functions) == 1 else lambda *values: call_in_order(functions, values)
+    call = in_order(functions)
     # What an earlier segment made is this job's own, and needs no second copy.
     own = salt > 0 and all(isinstance(c, Dense) and c.array.flags.writeable for c in columns)
     own = own and not task.may_redo(seeder, len(keys))

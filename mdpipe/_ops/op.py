@@ -7,6 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from mdpipe._calls.coroutines import call_now
 from mdpipe._ops.context import TaskContext
 from mdpipe._plan.traits import Traits
 from mdpipe._seeding.seeder import prepare_seeding
@@ -68,7 +69,7 @@ class Op(ABC):
         """Called in each worker before its first task. A replaced worker has its predecessor's id."""
         vars(self).pop("_seeder", None)  # debug mode reuses an op, and `worker_init` may make generators
         if self.worker_init is not None:
-            self.worker_init(worker)
+            call_now(self.worker_init, worker)
 
     def run(self, task: TaskContext) -> None:
         """Do the job's units in order, as far as its limits allow."""

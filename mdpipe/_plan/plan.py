@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from mdpipe._plan.settings import Settings
 from mdpipe._plan.traits import Traits
@@ -17,6 +17,14 @@ class PoolSize(NamedTuple):
     depth: int | None = None
     min_workers: int = 1
     max_workers: int | None = None
+
+
+class Calls(NamedTuple):
+    """How the user's function may be called."""
+
+    concurrency: int | Literal["auto"] | None = None  # rows in flight in a worker; None: it has not opted in
+    retries: int = 0
+    per_unit: int = 1  # calls for one unit of work: a DataLoader's unit is a batch
 
 
 class RngId(NamedTuple):
@@ -35,6 +43,7 @@ class PlanNode:
     stage: int = -1  # its place among the ops that are shipped to workers; -1 if it has no work to do
     rng_id: RngId = RngId(0, 0)  # noqa: RUF009
     pool: PoolSize = PoolSize()  # noqa: RUF009
+    calls: Calls = Calls()  # noqa: RUF009
     align: int = 1  # the size of the batch that its rows will join
     rows_per_step: float | None = None
     remote: bool = False  # its workers are on the plan's cluster

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 MAX_WORKERS = 2048
 MAX_DEPTH = 128
+MAX_CONCURRENCY = 4096
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,7 @@ class Settings:
     row_timeout_s: float | None = None
     start_method: str = "spawn"
     autotune: bool = False
+    autotune_implied: bool = False  # it is on only because some argument is "auto"
     autotune_prefix: str | None = None
     autotune_interval_ms: int = 100
     monitor_interval_ms: int = 1000

@@ -67,6 +67,7 @@ class ResizePool(NamedTuple):
     op: str
     workers: int | None
     depth: int | None
+    concurrency: int | None = None
 
 
 class SetProfiled(NamedTuple):

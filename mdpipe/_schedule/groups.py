@@ -80,6 +80,8 @@ class GroupsRun(IndexedRun):
             count = inbox.rows // group
             if inbox.end is None:
                 aligned = count - (units[0] + count) % self.node.align
+                if self.stage.concurrency > 1 and aligned < len(units) // 2:
+                    aligned = 0  # a short task would keep few rows in flight
                 if aligned > 0 or inbox.nbytes() < self.stage.max_bytes // 2:
                     count = max(aligned, 0)
             elif not count:

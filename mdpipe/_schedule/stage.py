@@ -16,6 +16,7 @@ from mdpipe._schedule.op_run import END, Chunk, End, Inbox, Item, OpRun, Slice
 from mdpipe._schedule.resume import InputRequest, Notice, Record, ResumeRequest, RunId
 from mdpipe._schedule.task import PassId, TaskResult, TaskSpec, span_of
 
+FIRST_CONCURRENCY = 16
 MAX_WINDOW_RESULTS = 2048
 _MAX_BAD_ROW_TEXT = 1000  # the trainer keeps thousands of these
 MIN_ROWS_FOR_SHARE = 100  # the share of bad rows is judged on at least this many
@@ -59,7 +60,7 @@ class Task:
         inputs = [[each.piece() for each in port] for port in self.inputs]
         return TaskSpec(
             run.seed, run.pass_id, span_of(self.units), inputs, run.max_rows(self), stage.max_bytes,
-            stage.max_s, slot, self.detail, self.row_by_row, stage.poison or self.poison,
+            stage.max_s, slot, self.detail, self.row_by_row, stage.poison or self.poison, stage.concurrency,
         )  # fmt: skip
 
     def drop_inputs(self) -> None:
@@ -78,7 +79,9 @@ class Stage:
         self.free = free
         self.runs: list[PooledRun] = []
         self.depth = node.pool.depth or 1
-        self.chunk_units = settings.chunk_units or 1
+        given = node.calls.concurrency
+        self.concurrency = FIRST_CONCURRENCY if given == "auto" else given or 1  # rows in flight in a worker
+        self.chunk_units = settings.chunk_units or max(1, self.concurrency // node.calls.per_unit)
         self.max_bytes = 64 << 20
         self.max_s = 1.0
         self.max_window_bytes = 64 << 20

@@ -34,6 +34,7 @@ class TaskSpec(NamedTuple):
     detail: object = None  # the op's kind defines its class: SampledIndices, SplitRange or BufferedInput
     row_by_row: bool = False  # this task has killed a worker before, and the row at fault must be found
     poison: dict[int, str] | None = None  # keys of rows to fail unrun, with the cause
+    concurrency: int = 1  # the rows to have in flight
 
     @property
     def units(self) -> Sequence[int]:
@@ -43,6 +44,16 @@ class TaskSpec(NamedTuple):
 def span_of(units: Sequence[int]) -> tuple[int, int] | list[int]:
     """A range as its two ends: pickling it would cost three times as much as the rest of the message."""
     return (units.start, units.stop) if isinstance(units, range) else list(units)
+
+
+class CallTotals(NamedTuple):
+    """Of a task whose op has `concurrency` or `retries`."""
+
+    calls: int
+    in_flight_s: float  # the sum of their durations
+    retries: int
+    cannot_overlap: bool  # the function draws from generators that its rows would share
+    left_a_thread: bool  # in a call that timed out, so the worker must be replaced
 
 
 class TaskResult(NamedTuple):
@@ -59,3 +70,4 @@ class TaskResult(NamedTuple):
     cpu_s: float = 0.0
     written_bytes: int = 0
     delay_s: float | None = None  # the part of busy_s spent waiting for a core, where the platform tells
+    calls: CallTotals | None = None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
@@ -78,6 +79,8 @@ class _CurrentRow(threading.local):
 
 
 current = _CurrentRow()
+# The same for a coroutine, which shares its thread with other rows.
+task_cell: ContextVar[list[Any] | None] = ContextVar("mdpipe_row", default=None)
 _outside = [np.random.default_rng()]
 
 
@@ -92,7 +95,7 @@ def rng() -> np.random.Generator:
     Its draws depend on the seed, the op and the row alone. Outside a pipeline it is one
     generator for the process, seeded by `config.set_seed`.
     """
-    cell = current.cell
+    cell = task_cell.get() or current.cell
     if cell[0] is None:
         return _outside[0]
     if cell[1] is None:

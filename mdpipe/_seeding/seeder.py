@@ -6,7 +6,7 @@ import random
 import sys
 import threading
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -108,6 +108,7 @@ class Seeder:
         self.held = held_generators(list(functions))
         self._draws = bool(self.held)  # or a watch has seen a global generator used
         self._quiet_watches = 0
+        self.spoilt_flights = 0  # overlapped runs in a row that drew from a shared generator
         if unseeded.active:
             unseeded.seeded.update({id(engine(each)): each for each in self.held})
 
@@ -134,6 +135,26 @@ class Seeder:
             if saved is not None and id(engine(held)) not in saved.held:
                 saved.held[id(engine(held))] = held, generators.get_state(held)
             generators.seed_generator(held, combine(key, number))
+
+    def held_states(self) -> list[int]:
+        return [generators.state_hash(generators.get_state(each)) for each in self.held]
+
+    def checkpoint(self, key: int) -> Callable[[], None]:
+        """What puts every generator back as it is now, for a retry of the row with this key."""
+        saved = [(each, generators.get_state(each)) for each in self.held]
+        torch = sys.modules.get("torch")
+        states = random.getstate(), np.random.get_state(legacy=False), torch and torch.get_rng_state()
+
+        def rewind() -> None:
+            random.setstate(states[0])
+            np.random.set_state(states[1])
+            if torch is not None:
+                torch.set_rng_state(states[2])
+            self.seed_opencv(key)  # its state cannot be read
+            for generator, state in saved:
+                generators.set_state(generator, state)
+
+        return rewind
 
     def rows_to_watch(self, rows: int) -> int:
         """How many of these rows to run under a watch instead of seeding each, which costs about 8 µs."""

@@ -5,9 +5,10 @@ from __future__ import annotations
 import builtins
 from collections.abc import Callable, Mapping, Sequence
 from itertools import pairwise
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 from mdpipe import config
+from mdpipe._kernels import flatten
 from mdpipe._ops.batched_map import BatchedMapOp
 from mdpipe._ops.batching import BatchInfo, BatchOp, Collator
 from mdpipe._ops.bucket import BucketOp
@@ -78,6 +79,8 @@ class Dataset(Readable):
         batched: bool = False,
         group_size: int = 256,
         stateful: bool = False,
+        concurrency: int | Literal["auto"] | None = None,
+        retries: int = 0,
         worker_init: Callable[[int], None] | None = None,
         max_workers: int | None = None,
         pinned: bool = False,
@@ -98,6 +101,11 @@ class Dataset(Readable):
         in each worker before its first row. AutoTune starts from `num_parallel_workers`, stays at or under
         `max_workers`, and leaves a `pinned` pool alone. `python_multiprocessing`, `max_rowsize` and
         `offload` have no effect.
+
+        For functions that wait, `concurrency` is the number of rows that each worker has in flight, or "auto"
+        to have it tuned. Giving it says that they are safe to call from several threads. `async def`
+        functions run on an event loop, with "auto" implied. A call that raises is made again up to
+        `retries` times, after a growing pause.
         """
         if cache is not None or callbacks:
             raise ValueError(f"{'callbacks' if callbacks else 'cache'} is not supported: leave it out")
@@ -118,9 +126,10 @@ class Dataset(Readable):
             batched=batched, group_size=batched and group, stateful=stateful, worker_init=worker_init
         )
         columns = _nodes.columns_after(node, inputs or (node.columns and node.columns[:1]), outputs)
-        return self._then(
-            "MapOp", op, params, _nodes.pool(num_parallel_workers, max_workers, pinned), columns
-        )
+        params |= _given(concurrency=concurrency, retries=retries or None)
+        pool = _nodes.pool(num_parallel_workers, max_workers, pinned)
+        calls = _nodes.calls(concurrency, retries, flatten(functions), stateful)
+        return self._wrap(Node("MapOp", op, (node,), columns, params, pool, calls=calls))
 
     @_serializable
     def batch(

@@ -10,7 +10,7 @@ from functools import cached_property
 from typing import Any
 
 from mdpipe._ops.op import Op
-from mdpipe._plan.plan import Plan, PlanNode, PoolSize, RngId
+from mdpipe._plan.plan import Calls, Plan, PlanNode, PoolSize, RngId
 from mdpipe._plan.settings import Settings
 from mdpipe._plan.traits import Traits
 from mdpipe._runtime.cluster import Cluster
@@ -28,6 +28,7 @@ class Node:
     sampler: IndexSource | None = None  # the user's own; it stays in the trainer
     steps_per_epoch: int | None = None  # on a sharded source; it applies to the whole pipeline
     cluster: Cluster | None = None  # where it runs, if not on this machine
+    calls: Calls = Calls()  # noqa: RUF009
 
     @cached_property
     def traits(self) -> Traits:
@@ -79,6 +80,7 @@ def make_plan(root: Node, settings: Settings, epochs: int | None) -> tuple[Plan,
             traits=replace(traits, one_to_one=False) if skips else traits,
             stage=len(ops) - 1,
             pool=PoolSize(min(workers, most or workers), depth, node.pool.min_workers, most),
+            calls=node.calls,
             align=align if traits.group == 1 else 1,
             rows_per_step=per_step,
         )

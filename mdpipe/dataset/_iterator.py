@@ -8,7 +8,7 @@ from typing import Any, Generic, TypeVar
 
 from mdpipe._metrics.stats import Stats
 from mdpipe._plan.errors import PipelineError
-from mdpipe._plan.settings import MAX_DEPTH, MAX_WORKERS, Settings
+from mdpipe._plan.settings import MAX_CONCURRENCY, MAX_DEPTH, MAX_WORKERS, Settings
 from mdpipe._schedule.resume import Cursor
 from mdpipe._util.checks import check_int
 from mdpipe.dataset import _launch, _ranks, _tree
@@ -99,9 +99,14 @@ class Iterator(Generic[_T]):
         return self._run.explain()
 
     def resize(
-        self, op: str, num_parallel_workers: int | None = None, prefetch_size: int | None = None
+        self,
+        op: str,
+        num_parallel_workers: int | None = None,
+        prefetch_size: int | None = None,
+        *,
+        concurrency: int | None = None,
     ) -> None:
-        """Change an op's pool or ring while data flows. The data stays the same.
+        """Change an op's pool, ring or rows in flight while data flows. The data stays the same.
 
         `op` is a name from `stats()`, such as "MapOp(ID:3)". The change starts at once; a busy worker
         finishes its chunk before it leaves.
@@ -119,8 +124,14 @@ class Iterator(Generic[_T]):
             workers = check_int(what, workers, node.pool.min_workers, node.pool.max_workers or MAX_WORKERS)
         if depth is not None:
             depth = check_int("prefetch_size", depth, 1, MAX_DEPTH)
+        if concurrency is not None:
+            if node.calls.concurrency is None or node.traits.stateful:
+                raise ValueError(
+                    f"{op} was not given concurrency=, so its function may not be safe to overlap"
+                )
+            concurrency = check_int("concurrency", concurrency, 1, MAX_CONCURRENCY)
         self._check_open()
-        self._run.resize(op, workers, depth)
+        self._run.resize(op, workers, depth, concurrency)
 
     def set_epoch(self, epoch: int) -> None:
         """Go to the start of an epoch, counted from 0. Shuffles and random draws depend on its number."""

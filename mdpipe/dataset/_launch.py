@@ -26,6 +26,8 @@ def start(
     root: Node, settings: Settings, epochs: int | None, quiet: bool = False, lookahead: bool = True
 ) -> Run:
     """A `quiet` run answers a question about the dataset: it is not tuned, and logs nothing of its own."""
+    if not settings.autotune and any(node.calls.concurrency == "auto" for node in root.walk()):
+        root, settings = _given_sizes_pinned(root), replace(settings, autotune=True, autotune_implied=True)
     plan, ops = make_plan(root, replace(settings, autotune=False) if quiet else settings, epochs)
     seed = settings.seed
     if seed is None:
@@ -43,6 +45,14 @@ def start(
         backend = LocalBackend(plan, ops, *_tuning(root, plan))
     samplers = {number: node.sampler for number, node in enumerate(root.walk()) if node.sampler}
     return Run(plan, backend, UserSamplers(samplers), seed, lookahead)
+
+
+def _given_sizes_pinned(node: Node) -> Node:
+    """`concurrency="auto"` starts the tuner, but does not let it change a pool whose size the user chose."""
+    pool = node.pool
+    if pool.workers is not None and pool.max_workers is None:
+        pool = pool._replace(min_workers=pool.workers, max_workers=pool.workers)
+    return replace(node, inputs=tuple(map(_given_sizes_pinned, node.inputs)), pool=pool)
 
 
 def _tuning(root: Node, plan: Plan) -> tuple[Sizes, Callable[[Tuned], None] | None]:

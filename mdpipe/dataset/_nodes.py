@@ -6,13 +6,16 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from mdpipe._calls.coroutines import is_async
 from mdpipe._ops.batching import PadInfo
 from mdpipe._ops.counting import EditOp, TakeOp
-from mdpipe._plan.plan import PoolSize
-from mdpipe._plan.settings import MAX_WORKERS
+from mdpipe._plan.plan import Calls, PoolSize
+from mdpipe._plan.settings import MAX_CONCURRENCY, MAX_WORKERS
 from mdpipe._shm.row_batch import replaced_names
 from mdpipe._util.checks import check_bool, check_callable, check_int, check_names
 from mdpipe.dataset._graph import Node
+
+_MAX_RETRIES = 1000
 
 
 def pool(num_parallel_workers: int | None, max_workers: int | None = None, pinned: bool = False) -> PoolSize:
@@ -26,6 +29,20 @@ def pool(num_parallel_workers: int | None, max_workers: int | None = None, pinne
     if workers is None:
         raise ValueError("pinned=True needs num_parallel_workers: the pool then keeps that size")
     return PoolSize(workers, min_workers=workers, max_workers=workers)
+
+
+def calls(concurrency: Any, retries: Any, functions: Sequence[Any], stateful: bool = False) -> Calls:
+    """An `async def` function overlaps its rows unless it is told otherwise."""
+    if concurrency is None and any(map(is_async, functions)):
+        concurrency = 1 if stateful else "auto"
+    if isinstance(concurrency, str):
+        if concurrency != "auto":
+            raise ValueError(f'concurrency must be a number or "auto", not {concurrency!r}')
+    elif concurrency is not None:
+        concurrency = check_int("concurrency", concurrency, 1, MAX_CONCURRENCY)
+    if stateful and concurrency not in (None, 1):
+        raise ValueError("a stateful function sees its rows one at a time, so it takes no concurrency")
+    return Calls(concurrency, check_int("retries", retries, 0, _MAX_RETRIES))
 
 
 def optional_function(name: str, function: Any) -> Any:

@@ -86,7 +86,9 @@ class Source(Recorded, Dataset):
         op = replace(op, selection=selection, sampler_length=sampler_length)
         params = {key: value for key, value in node.params.items() if key not in _SAMPLING}
         self._node = replace(
-            self._indexed_node(node.label, op, chosen, node.pool), params=params | {"sampler": new_sampler}
+            self._indexed_node(node.label, op, chosen, node.pool),
+            params=params | {"sampler": new_sampler},
+            calls=node.calls,
         )
         for known in ("_size", "_first_row", "_resting"):
             vars(self).pop(known, None)

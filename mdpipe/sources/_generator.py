@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable, Sequence
-from typing import Any
+from dataclasses import replace
+from typing import Any, Literal
 
 import numpy as np
 
@@ -47,7 +49,8 @@ class GeneratorDataset(Source):
     one worker. To resume, it is run again up to its place, unless it or its iterator has `state_dict` and
     `load_state_dict`.
 
-    `column_types` casts the values. `worker_init`, `max_workers` and `pinned` are as in `map`.
+    `column_types` casts the values. `worker_init`, `max_workers` and `pinned` are as in `map`, and so are
+    `concurrency` and `retries`, which need `__getitem__`. That may be `async def`.
     `python_multiprocessing` and `max_rowsize` have no effect.
     """
 
@@ -68,6 +71,8 @@ class GeneratorDataset(Source):
         batch_sampler: None = None,
         collate_fn: None = None,
         *,
+        concurrency: int | Literal["auto"] | None = None,
+        retries: int = 0,
         worker_init: Callable[[int], None] | None = None,
         max_workers: int | None = None,
         pinned: bool = False,
@@ -81,8 +86,19 @@ class GeneratorDataset(Source):
         if _is_indexed(source):
             chosen = _select(source, num_samples, shuffle, sampler, num_shards, shard_id)
             items = ItemsOp(columns, len(source), *sampling(chosen), source, types, init)
-            super().__init__(self._indexed_node("GeneratorOp", items, chosen, pool))
+            calls = _nodes.calls(concurrency, retries, [source.__getitem__])
+            super().__init__(replace(self._indexed_node("GeneratorOp", items, chosen, pool), calls=calls))
             return
+        if (
+            concurrency is not None
+            or retries
+            or inspect.isasyncgenfunction(source)
+            or (hasattr(source, "__aiter__") and not hasattr(source, "__iter__"))
+        ):
+            raise ValueError(
+                "concurrency, retries and async need a source with __getitem__ and __len__; for a stream, "
+                "let it give the keys or URLs, and fetch them in a map"
+            )
         if not callable(source) and not hasattr(source, "__iter__"):
             raise TypeError(
                 "source must be a generator function, an iterable, or an object with __getitem__ and "

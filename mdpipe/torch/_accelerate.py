@@ -21,6 +21,7 @@ from mdpipe.torch._loader import DataLoader
 from mdpipe.torch._positions import Snapshot
 
 _SAMPLING = ("batch_size", "sampler", "drop_last")
+_OURS = ("num_workers", "in_order", "concurrency", "retries")  # Accelerate drops or changes these
 _MODULE = "accelerate.data_loader"
 
 _Trainer = TypeVar("_Trainer")
@@ -46,7 +47,7 @@ def prepare(accelerator: Any, *objects: Any, **options: Any) -> Any:
         config.use_stateful_dataloader = saves
     for given, is_ours, prepared in zip(objects, ours, result if len(objects) > 1 else [result]):
         if is_ours:
-            wrapper = _adopt(prepared, num_workers=given.num_workers, in_order=given.in_order)
+            wrapper = _adopt(prepared, **{name: getattr(given, name) for name in _OURS})
             wrapper.use_stateful_dataloader = saves
     return result
 
@@ -107,7 +108,7 @@ def _like(theirs: Any, **changes: Any) -> DataLoader[Any]:
     if isinstance(theirs.dataset, torch.utils.data.IterableDataset):
         left_out.add("sampler")
     names = [name for name in inspect.signature(DataLoader).parameters if name not in left_out]
-    arguments = {name: getattr(theirs, name) for name in names} | changes
+    arguments = {name: getattr(theirs, name) for name in names if hasattr(theirs, name)} | changes
     if not arguments["num_workers"]:
         arguments.update(prefetch_factor=None, persistent_workers=False, multiprocessing_context=None)
     skips = _is_skipping(theirs.batch_sampler) or _is_skipping(theirs.sampler)

@@ -35,6 +35,9 @@ class Auto(Workers):
     __hash__ = int.__hash__
 
 
+UNSET = Workers(0)
+
+
 def checked(value: Any) -> Workers:
     if isinstance(value, Workers):
         return value

@@ -12,6 +12,7 @@ import torch.utils.data
 from mdpipe import config
 from mdpipe._metrics.stats import Stats
 from mdpipe._runtime.log import log
+from mdpipe.dataset import _nodes
 from mdpipe.torch import _counts, _lightning, _saved
 from mdpipe.torch._epochs import InProcess, Pooled, Progress, Start, attempt
 from mdpipe.torch._generators import Generators
@@ -27,10 +28,15 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
 
     `num_workers="auto"` lets AutoTune size the pool; a number is kept unless AutoTune is enabled, and 0
     always reads in this process. Its processes end on `close`, or when it and its iterators are dropped.
+
+    `concurrency` and `retries` are as in `Dataset.map`, for `__getitem__`, which may be `async def`. With
+    them, `num_workers` is "auto" unless it is given.
     """
 
     __module__ = "mdpipe.torch"
     _iterator: Any
+    concurrency: int | Literal["auto"] | None = None
+    retries = 0
     _skipped = 0  # batches at the start of each epoch that count as delivered
 
     def __init__(
@@ -40,7 +46,7 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
         shuffle: bool | None = None,
         sampler: Iterable[Any] | None = None,
         batch_sampler: Iterable[list[Any]] | None = None,
-        num_workers: int | Literal["auto"] = 0,
+        num_workers: int | Literal["auto"] = _counts.UNSET,
         collate_fn: Callable[[Any], Any] | None = None,
         pin_memory: bool = False,
         drop_last: bool = False,
@@ -53,7 +59,25 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
         persistent_workers: bool = False,
         pin_memory_device: str = "",
         in_order: bool = True,
+        concurrency: int | Literal["auto"] | None = None,
+        retries: int = 0,
     ) -> None:
+        streams = isinstance(dataset, torch.utils.data.IterableDataset)
+        getters = (
+            [] if streams else [getattr(dataset, name, None) for name in ("__getitem__", "__getitems__")]
+        )
+        self.concurrency, self.retries, _ = _nodes.calls(concurrency, retries, getters)
+        if self.concurrency or self.retries:
+            if streams:
+                raise ValueError(
+                    "concurrency and retries need a map-style dataset, whose rows can be read in any order"
+                )
+            if num_workers is _counts.UNSET:
+                num_workers = "auto"
+            elif not num_workers:
+                raise ValueError(
+                    "concurrency, retries and an async __getitem__ need workers: leave num_workers out"
+                )
         super().__init__(
             dataset, batch_size, shuffle, sampler, batch_sampler, _counts.checked(num_workers), collate_fn,
             pin_memory, drop_last, timeout, worker_init_fn, multiprocessing_context, generator,

@@ -13,7 +13,7 @@ from torch.utils import data
 
 from mdpipe import config
 from mdpipe._ops.counting import InterleaveOp
-from mdpipe._plan.plan import PoolSize
+from mdpipe._plan.plan import Calls, PoolSize
 from mdpipe._plan.settings import MAX_DEPTH, Settings
 from mdpipe._schedule.resume import Cursor
 from mdpipe._seeding.seeder import reachable
@@ -26,6 +26,7 @@ from mdpipe.torch._parcels import PASSES_TURN, Parcel, unwrap
 from mdpipe.torch._reading import LoaderSpec
 
 _FEED_INDICES = 1024  # asked of the sampler at a time
+_FEED_OVERLAPPED_INDICES = 16384
 _FEED_BATCHES = (16, 256)
 _SETTLED_SAMPLERS = (  # their order is settled when they are opened, so reading far ahead changes nothing
     data.BatchSampler, data.SequentialSampler, data.RandomSampler, data.SubsetRandomSampler,
@@ -41,6 +42,7 @@ class Shape:
     workers: int
     depth: int
     lead: int | None  # the most batches that the sampler is read ahead; None: no limit of its own
+    calls: Calls
 
     @classmethod
     def of(cls, loader: Any, workers: int, streams: bool) -> Shape:
@@ -56,6 +58,7 @@ class Shape:
             settings,
             seed=0,  # each epoch brings its own
             autotune=settings.autotune or auto,
+            autotune_implied=auto and not settings.autotune,
             ordered=bool(loader.in_order),
             error_mode="return",
             start_method="fork" if method == "fork" else "spawn",
@@ -64,8 +67,8 @@ class Shape:
         ahead = loader.prefetch_factor or 2
         depth = ahead if streams or auto else (ahead - 1) * workers + 1
         settled = all(type(sampler) in _SETTLED_SAMPLERS for sampler in samplers_of(loader))
-        lead = None if streams or settled or settings.autotune else ahead * workers
-        return cls(settings, workers, min(depth, MAX_DEPTH), lead)
+        lead = None if streams or settled or settings.autotune or loader.concurrency else ahead * workers
+        return cls(settings, workers, min(depth, MAX_DEPTH), lead, Calls(loader.concurrency, loader.retries))
 
 
 class _Feed:
@@ -101,9 +104,19 @@ class Pools:
             copies = (Node("DataLoaderOp", op, params=params, pool=PoolSize(depth=shape.depth)) for op in ops)
             return Node("InterleaveOp", InterleaveOp(), tuple(copies))
         ask_for = min(max(_FEED_INDICES // recipe.batch_size, _FEED_BATCHES[0]), _FEED_BATCHES[1])
+        calls = shape.calls
+        if calls.concurrency is not None:  # a task must hold several rounds of rows
+            ask_for = _FEED_OVERLAPPED_INDICES // recipe.batch_size + 1
+            singly = recipe.batched and not getattr(recipe.dataset, "__getitems__", None)
+            calls = calls._replace(per_unit=recipe.batch_size if singly else 1)
         op = replace(ops[0], ask_for=ask_for if shape.lead is None else min(ask_for, -(-shape.lead // 2)))
         return Node(
-            "DataLoaderOp", op, params=params, pool=PoolSize(shape.workers, shape.depth), sampler=self._feed
+            "DataLoaderOp",
+            op,
+            params=params,
+            pool=PoolSize(shape.workers, shape.depth),
+            sampler=self._feed,
+            calls=calls,
         )
 
     def fits(self, shape: Shape) -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import random
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -14,6 +15,7 @@ from torch.utils.data import IterDataPipe, TensorDataset, graph_settings
 from torch.utils.data._utils import collate
 from torch.utils.data._utils import worker as torch_worker
 
+from mdpipe._calls.coroutines import call_now
 from mdpipe._ops.context import TaskContext
 from mdpipe._ops.keys import INDEX
 from mdpipe._ops.op import Op
@@ -59,7 +61,7 @@ class _LoaderOp(Op):
         if collate.default_collate_fn_map.get(torch.Tensor) is collate.collate_tensor_fn:
             collate.default_collate_fn_map[torch.Tensor] = stack_privately
         if self.recipe.worker_init_fn is not None:
-            self.recipe.worker_init_fn(worker)
+            call_now(self.recipe.worker_init_fn, worker)
 
     def _collate(self, samples: Any, stacker: Stacker) -> Any:
         return stacker.collate(samples) if stacker.default else self.recipe.collate_fn(samples)
@@ -90,37 +92,55 @@ class FetchOp(_LoaderOp):
 
     def run(self, task: TaskContext) -> None:
         outbox = Outbox(task)
+        batches = [
+            (number, objects.load(indices) if type(indices) is bytes else indices)
+            for number, indices in task.detail(SampledIndices).items
+        ]
+        calls = (call for batch in batches for call in self._calls(task, *batch))
+        task.run_ahead(self._getter, calls, self._seeder)
         try:
-            for number, indices in task.detail(SampledIndices).items:
-                self._fetch(
-                    task, outbox, number, objects.load(indices) if type(indices) is bytes else indices
-                )
+            for number, indices in batches:
+                self._fetch(task, outbox, number, indices)
                 if task.is_full():
                     break
         finally:
             outbox.flush()
 
+    @cached_property
+    def _singly(self) -> bool:
+        return self.recipe.batched and not getattr(self.recipe.dataset, "__getitems__", None)
+
+    @cached_property
+    def _getter(self) -> Any:
+        dataset = self.recipe.dataset
+        return dataset.__getitems__ if self.recipe.batched and not self._singly else dataset.__getitem__
+
+    def _calls(self, task: TaskContext, number: int, indices: Any) -> Iterator[tuple[tuple[Any], int, int]]:
+        """The calls that make one batch: the argument, the key and the row of each."""
+        base = combine(task.spec.seed, number)
+        if self._singly:
+            for place, index in enumerate(indices, 1):
+                yield (index,), (base + place * _STEP) & _MASK, _row_number(index) or 0
+        else:
+            first = indices[0] if self.recipe.batched and len(indices) else indices
+            yield (indices,), base, _row_number(first) or 0
+
     def _fetch(self, task: TaskContext, outbox: Outbox, number: int, indices: Any) -> None:
-        recipe, dataset, seeder = self.recipe, self.recipe.dataset, self._seeder
-        base, row = combine(task.spec.seed, number), None
-        key = (base, task.node.stage, number, number)
-        singly = recipe.batched and not getattr(dataset, "__getitems__", None)
+        recipe, seeder, row = self.recipe, self._seeder, None
+        key = (combine(task.spec.seed, number), task.node.stage, number, number)
         stacker = Stacker(task.allocate, len(indices) if recipe.batched else 1, recipe.stacks)
         try:
-            if singly:
-                samples = []
-                for place, index in enumerate(indices, 1):
-                    row = _row_number(index)
-                    # A batch is always made whole, so seeding it once gives the same draws in any worker.
-                    task.enter((base + place * _STEP) & _MASK, row or 0, seeder if place == 1 else None)
-                    samples.append(stacker.keep(dataset[index]))
-                row = None
-            else:
-                row = None if recipe.batched else _row_number(indices)
-                task.enter(
-                    base, (_row_number(indices[0]) if recipe.batched and len(indices) else row) or 0, seeder
-                )
-                samples = dataset.__getitems__(indices) if recipe.batched else dataset[indices]
+            samples: Any = []
+            for values, call_key, index in self._calls(task, number, indices):
+                row = _row_number(values[0])
+                # A batch is always made whole, so seeding it once gives the same draws in any worker.
+                task.enter(call_key, index, None if samples else seeder)
+                sample = task.call(self._getter, values, seeder)
+                if self._singly:
+                    samples.append(stacker.keep(sample))
+                else:
+                    samples = sample
+            row = None if recipe.batched else row
             outbox.add(key, Parcel(number, self._collate(samples, stacker)), stacker)
         except Exception as error:
             if isinstance(error, (Fatal, *task.host.passes)):

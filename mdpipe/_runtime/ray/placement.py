@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from mdpipe._plan.plan import Plan, PlanNode
+from mdpipe._plan.plan import Calls, Plan, PlanNode
 from mdpipe._schedule.groups import Groups
 from mdpipe._schedule.indexed import Indexed
 from mdpipe._schedule.op_run import END, Chunk, Item, OpRun, Slice
@@ -76,7 +76,7 @@ def _fused(node: PlanNode, reader: PlanNode | None) -> Fused | None:
     if reader is None or not reader.remote or not isinstance(reader.traits, Groups):
         return None
     traits = node.traits
-    if not traits.one_to_one or node.pool.max_workers or reader.pool.max_workers:
+    if not traits.one_to_one or node.pool.max_workers or reader.pool.max_workers or node.calls != Calls():
         return None
     if isinstance(traits, Indexed) and traits.rows is not None:
         return Fused(traits.rows, fallible=traits.fallible)

@@ -15,6 +15,7 @@ _REMOTE_CHUNK_S = 0.04  # a call to another machine costs about a millisecond
 _TARGET_BYTES = 16 << 20
 _MAX_CHUNK_BYTES = 256 << 20
 _MAX_UNITS = 16384
+_ROUNDS = 8
 _SUPPLY_S = 0.04  # a cheap op's chunk lasts its consumer about this long: more would only hold memory
 _PAUSE_S = 0.25  # a longer gap between chunks says nothing about the rate
 _WHOLE_BATCH_S = 0.1  # up to this, a batch of large rows is one chunk, which saves copying them together
@@ -39,6 +40,17 @@ class Chunker:
         self._last = 0.0
         self._written = 0.0  # a chunk's bytes in the op's own ring, at a recent peak
         self._chunks = 0
+
+    def follow_concurrency(self) -> None:
+        """More rows in flight need a longer chunk at once, not after the next few."""
+        stage = self._stage
+        self._chunks = min(self._chunks, _SETTLING_CHUNKS - _REVIEW_EVERY)
+        if not stage.settings.chunk_units and self._units:
+            affordable = int(stage.max_bytes / max(self._bytes / self._units, 1))
+            stage.chunk_units = max(
+                stage.chunk_units,
+                min(2 * stage.concurrency // stage.node.calls.per_unit, affordable, _MAX_UNITS),
+            )
 
     def observe(self, result: TaskResult, units: int, nbytes: int, workers: int, now: float) -> None:
         if not units:
@@ -79,7 +91,17 @@ class Chunker:
         by_time = max(least_s, pool_chunk_s(workers)) / cost_s
         supply_s = max(_SUPPLY_S, 2 * pool_chunk_s(workers))
         by_rate = max(align, supply_s * self._units / (self._elapsed_s + 1e-9))
-        ideal = min(by_time, by_rate, min(_TARGET_BYTES, self.ceiling_bytes) / unit_bytes, _MAX_UNITS)
+        # Rows that overlap drain at the end of each task, so a task has several rounds of them.
+        rounds = (
+            _ROUNDS * self._stage.concurrency / self._stage.node.calls.per_unit
+            if self._stage.concurrency > 1
+            else 0
+        )
+        ideal = min(
+            max(min(by_time, by_rate), rounds),
+            min(_TARGET_BYTES, self.ceiling_bytes) / unit_bytes,
+            _MAX_UNITS,
+        )
         if large and align * unit_bytes <= self.ceiling_bytes and align * cost_s <= _WHOLE_BATCH_S:
             ideal = max(ideal, align)
         if size * 0.6 <= ideal < size * 2 and not size < align <= ideal:

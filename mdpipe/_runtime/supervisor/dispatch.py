@@ -138,6 +138,8 @@ class Dispatcher:
         if worker.chunks or not pool.chunker.slot_bytes:
             units = rows if pool.node.traits.holds_rows else result.units
             pool.chunker.observe(result, units, nbytes, pool.size, time.monotonic())
+        if result.calls is not None and result.calls.cannot_overlap:
+            pool.cannot_overlap, pool.stage.concurrency = True, 1
         worker.chunks += 1
         task.run.finish(task, result, worker.number)
         if worker.channel is not None:

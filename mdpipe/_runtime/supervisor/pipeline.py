@@ -152,8 +152,8 @@ class Pipeline:
                 self._epoch = epoch + 1
             case messages.Retire():
                 self._retire()
-            case messages.ResizePool(op, workers, depth):
-                self.resize(op, workers, depth)
+            case messages.ResizePool(op, workers, depth, concurrency):
+                self.resize(op, workers, depth, concurrency)
             case messages.SetProfiled(on):
                 if self.tuning.profiled or self._deliveries > len(self._sent):
                     self.tuning.sample(self.now, self._epoch, last=True)  # no window lies across its edge
@@ -187,9 +187,14 @@ class Pipeline:
         self._ledger.punch_unleased()
         return report
 
-    def resize(self, name: str, workers: int | None, depth: int | None) -> None:
+    def resize(
+        self, name: str, workers: int | None, depth: int | None, concurrency: int | None = None
+    ) -> None:
         self._wake()
         pool = self._pools[name]
+        if concurrency and not pool.cannot_overlap:
+            pool.stage.concurrency = concurrency
+            pool.chunker.follow_concurrency()
         before = pool.size + pool.stage.depth
         pool.size, pool.stage.depth = workers or pool.size, depth or pool.stage.depth
         if pool.size + pool.stage.depth < before:
@@ -214,7 +219,9 @@ class Pipeline:
                 self._tell(message)
             return
         self._dispatcher.finish(worker, message)
-        if worker.number >= worker.pool.size:
+        if retires := message.calls is not None and message.calls.left_a_thread:
+            self._workers.dismiss(worker)
+        if retires or worker.number >= worker.pool.size:
             self._workers.adjust()
 
     def on_exit(self, worker: Worker, cause: str) -> None:

@@ -66,6 +66,9 @@ class Counters:
     cold_cpu_s: float = 0.0
     run_delay_s: float | None = None
     output_bytes: int = 0
+    calls: int = 0
+    in_flight_s: float = 0.0
+    retries: int = 0
     ready_s: float = 0.0  # the ring's occupancy, integrated over time
 
     def count(self, result: TaskResult, rows: int, cold: bool) -> None:
@@ -76,6 +79,10 @@ class Counters:
         self.output_bytes += result.written_bytes
         if result.delay_s is not None:
             self.run_delay_s = (self.run_delay_s or 0.0) + result.delay_s
+        if result.calls is not None:
+            self.calls += result.calls.calls
+            self.in_flight_s += result.calls.in_flight_s
+            self.retries += result.calls.retries
         if cold:
             self.cold_chunks += 1
             self.cold_rows += rows
@@ -94,6 +101,7 @@ class Pool:
         self.chunker = Chunker(stage)
         self.counters = Counters()
         self.restarts = 0
+        self.cannot_overlap = False  # its function draws from generators that its rows would share
         self.failed_starts = 0  # in a row
         # A worker that keeps state takes it along when it dies, so the whole pipeline must rewind. That
         # drops its task, and what is known of deadly rows is kept here instead.

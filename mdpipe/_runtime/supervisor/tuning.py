@@ -171,6 +171,8 @@ class Tuning:
             shared_bytes=pool.ring.nbytes,
             rows=pool.counters.rows,
             restarts=pool.restarts,
+            concurrency=pool.stage.concurrency,
+            retries=pool.counters.retries,
             remote=pool.node.remote,
             actors=tuple(worker.place for worker in pool.workers if worker.place is not None),
             includes=tuple(node.name for node in pool.node.includes),

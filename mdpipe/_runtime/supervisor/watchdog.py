@@ -58,7 +58,10 @@ class Watchdog:
         """The key of the row that a worker died on, or 0, and the failure if it comes to that."""
         node, (key, index) = worker.pool.node, self._row_of(worker)
         wanted = task is not None and not task.run.abandoned
-        if not wanted or (worker.timed_out and key != worker.seen_key):  # it got past that row at last
+        overlapped = task is not None and worker.pool.stage.concurrency > 1 and not task.row_by_row
+        if (
+            overlapped or not wanted or (worker.timed_out and key != worker.seen_key)
+        ):  # it got past that row at last
             key = 0
         cause = f"it kills every worker that runs it: the last ({worker.label}) {exit_cause}"
         if worker.timed_out:
@@ -83,7 +86,8 @@ class Watchdog:
         pool = worker.pool
         task.death_counts = death_counts = pool.death_counts if pool.rewinds else task.death_counts or {}
         death_counts[key] = death_counts.get(key, 0) + 1
-        task.row_by_row = True
+        # Rows that wait are slow one at a time, so a task of those gets one more try as it is.
+        task.row_by_row |= pool.stage.concurrency == 1 or sum(death_counts.values()) > 1
         if key and (worker.timed_out or death_counts[key] >= MAX_ROW_DEATHS):
             verdict = {key: f"{failure.cause}\n{failure.traceback}"}
             task.poison = (task.poison or {}) | verdict

@@ -32,6 +32,7 @@ class InlineBackend(Backend):
         self._sizes = {node.name: (node.pool.workers or 1, node.pool.depth or 1) for node in plan.stages}
         self._steps = 0
         self._rows = [0] * len(ops)
+        self._retries = [0] * len(ops)
         self._checksum: object = None
         self.reship(ops)
 
@@ -58,7 +59,8 @@ class InlineBackend(Backend):
         self._host = Host(self._plan, ops, [0, 0], passes=(KeyboardInterrupt, bdb.BdbQuit))
         self._scheduler = Scheduler(self._plan, lambda chunk: None)
         for stage in self._scheduler.stages:
-            stage.depth = 1
+            stage.depth = stage.concurrency = 1
+            stage.chunk_units = self._plan.settings.chunk_units or 1
         self._scheduler.rewind(cursor, stop_epoch)
 
     def receive(self, on_notices: OnNotices) -> Rows | End | Failure | Lost:
@@ -103,6 +105,7 @@ class InlineBackend(Backend):
         context = TaskContext(self._host, node, task.spec(), np.empty)
         perform(context, lambda row_batch: row_batch)
         self._rows[node.stage] += sum(row_batch.rows for row_batch in context.row_batches)
+        self._retries[node.stage] += context.caller.totals().retries if context.caller else 0
         return context.result(
             [(row_batch.rows, row_batch.nbytes, (), row_batch) for row_batch in context.row_batches]
         )
@@ -113,13 +116,14 @@ class InlineBackend(Backend):
     def end_epoch(self, epoch: int) -> None:
         return
 
-    def resize(self, name: str, workers: int | None, depth: int | None) -> None:
+    def resize(self, name: str, workers: int | None, depth: int | None, concurrency: int | None) -> None:
         self._sizes[name] = workers or self._sizes[name][0], depth or self._sizes[name][1]
 
     def stats(self) -> Stats:
-        sizes = zip(self._sizes.items(), self._rows)
+        sizes = zip(self._sizes.items(), self._rows, self._retries)
         return Stats(
-            tuple(OpStats(name, *size, rows=rows) for (name, size), rows in sizes), steps=self._steps
+            tuple(OpStats(name, *size, rows=rows, retries=retries) for (name, size), rows, retries in sizes),
+            steps=self._steps,
         )
 
     def explain(self) -> str:

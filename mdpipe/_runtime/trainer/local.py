@@ -172,10 +172,10 @@ class LocalBackend(Backend):
     def end_epoch(self, epoch: int) -> None:
         self._open.call(messages.EndEpoch(epoch))
 
-    def resize(self, name: str, workers: int | None, depth: int | None) -> None:
+    def resize(self, name: str, workers: int | None, depth: int | None, concurrency: int | None) -> None:
         self._sizes[name] = workers or self._sizes[name][0], depth or self._sizes[name][1]
         if self._connection is not None:
-            self._connection.call(messages.ResizePool(name, workers, depth))
+            self._connection.call(messages.ResizePool(name, workers, depth, concurrency))
 
     def stats(self) -> Stats:
         if self._connection is not None:

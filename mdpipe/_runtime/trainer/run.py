@@ -333,8 +333,8 @@ class Run:
         if self.guarded(self._backend.refresh):
             self.move_to(Cursor(self.seed, self.epoch, 0, {}), self._at.origin)
 
-    def resize(self, name: str, workers: int | None, depth: int | None) -> None:
-        self.guarded(lambda: self._backend.resize(name, workers, depth))
+    def resize(self, name: str, workers: int | None, depth: int | None, concurrency: int | None) -> None:
+        self.guarded(lambda: self._backend.resize(name, workers, depth, concurrency))
 
     def explain(self) -> str:
         return self.guarded(self._backend.explain)
