@@ -43,6 +43,8 @@ class OpWindow:
     calls: int = 0  # counted only with `concurrency` or `retries`; a DataLoader's row is a batch of calls
     in_flight_s: float = 0.0  # the sum of those calls' durations
     retries: int = 0
+    functions: tuple[str, ...] = ()  # the parts of a map that are timed apart
+    function_s: tuple[float, ...] = ()  # the time in each, on a sample of rows: only their ratios count
     includes: tuple[str, ...] = ()  # remote ops that have no pool, and run inside this one
 
 
@@ -124,6 +126,7 @@ def _merge_op(parts: Sequence[OpWindow], weights: Sequence[float]) -> OpWindow:
     return replace(
         parts[-1],
         run_delay_s=sum(delays) if delays else None,
+        function_s=tuple(map(sum, zip(*(part.function_s for part in parts)))),
         occupancy=sum(part.occupancy * weight for part, weight in zip(parts, weights)),
         **totals,
     )

@@ -89,6 +89,7 @@ class TaskContext:
         self.bad: list[Failure] = []
         self.failure: Failure | None = None
         self.at: Sequence[int] | None = None  # the key of the row to blame for an error that escapes
+        self.function_s: list[float] = []  # see `Op.function_names`
         self.caller: Caller | None = None
         if node.calls != Calls():
             from mdpipe._calls.caller import Caller
@@ -139,7 +140,7 @@ class TaskContext:
     ) -> TaskResult:
         found = self.units, self.counts, self.needs, self.progress, self.bad, self.failure
         calls = None if self.caller is None else self.caller.totals()
-        return TaskResult(chunks, *found, busy_s, cpu_s, written, delay_s, calls)
+        return TaskResult(chunks, *found, busy_s, cpu_s, written, delay_s, calls, tuple(self.function_s))
 
     def describe(self, error: BaseException, key: Sequence[int] | None) -> Failure:
         row = path = None

@@ -43,6 +43,10 @@ class Op(ABC):
         """For a source: which share of the rows it reads."""
         return Shard()
 
+    def function_names(self) -> tuple[str, ...]:
+        """The parts of its work whose times it reports in `task.function_s`."""
+        return ()
+
     def batch_size(self) -> int | None:
         """What was given to `batch`, or -1 if that is a function."""
         return None

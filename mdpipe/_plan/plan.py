@@ -44,6 +44,7 @@ class PlanNode:
     rng_id: RngId = RngId(0, 0)  # noqa: RUF009
     pool: PoolSize = PoolSize()  # noqa: RUF009
     calls: Calls = Calls()  # noqa: RUF009
+    functions: tuple[str, ...] = ()  # the names of the parts of its work that are timed apart
     align: int = 1  # the size of the batch that its rows will join
     rows_per_step: float | None = None
     remote: bool = False  # its workers are on the plan's cluster

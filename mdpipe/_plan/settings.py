@@ -25,6 +25,7 @@ class Settings:
     start_method: str = "spawn"
     autotune: bool = False
     autotune_implied: bool = False  # it is on only because some argument is "auto"
+    from_loader: bool = False  # it serves a DataLoader, whose user knows other names for things
     autotune_prefix: str | None = None
     autotune_interval_ms: int = 100
     monitor_interval_ms: int = 1000

@@ -13,7 +13,7 @@ from mdpipe._schedule.resume import Cursor, Notice, RunId
 from mdpipe._schedule.task import Piece, TaskResult, TaskSpec
 from mdpipe._tune.actions import Action
 
-Sizes = dict[str, tuple[int, int]]  # workers and depth, by op name
+Sizes = dict[str, tuple[int, int, int | None]]  # workers, depth and concurrency, by op name
 
 
 # From the trainer to the supervisor.

@@ -5,9 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Final, Literal
 
-Setting = Literal["num_parallel_workers", "prefetch_size"]
+Setting = Literal["num_parallel_workers", "prefetch_size", "concurrency"]
 WORKERS: Final = "num_parallel_workers"
 DEPTH: Final = "prefetch_size"
+CONCURRENCY: Final = "concurrency"
 MAX_DEPTH = 128
 
 Key = tuple[str, Setting]  # an op's name, and one of its settings

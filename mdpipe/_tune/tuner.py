@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import math
 from dataclasses import replace
-from logging import INFO, WARNING
 
 from mdpipe._metrics.window import Budget, OpWindow, Verdict, Window, merge
-from mdpipe._tune import classic, explain, gauges, log, model, sizing
+from mdpipe._tune import classic, explain, gauges, model, sizing
 from mdpipe._tune.actions import DEPTH, WORKERS, Action, Line
 from mdpipe._tune.costs import Costs, measure
 from mdpipe._tune.evidence import settings_of
+from mdpipe._tune.narration import Narrator, Situation, Voice
 from mdpipe._tune.sharing import Demand
 
 _DEMAND_EVERY_S = 0.5
@@ -19,14 +19,13 @@ _DEMAND_EVERY_S = 0.5
 class Tuner:
     """Feeds windows to a policy and words its decisions. When not enabled it only observes."""
 
-    def __init__(self, policy: str, cadence: str, enabled: bool, cluster: str = "the cluster") -> None:
-        self._cluster = cluster  # what to call the place where remote ops run
+    def __init__(self, policy: str, cadence: str, enabled: bool, voice: Voice | None = None) -> None:
+        self._narrator = Narrator(policy, cadence, voice or Voice())
         self._policy, self._cadence, self._enabled = policy, cadence, enabled
         self._classic = classic.ClassicState()
         self._model = model.ModelState(between_epochs=cadence == "epoch")  # it measures for either policy
         self._epoch: Window | None = None
         self._budget = Budget(1.0, 0, 0)
-        self._warned = False
         self._demand: tuple[object, Demand] | None = None
 
     @property
@@ -53,12 +52,7 @@ class Tuner:
         return run.steps if run else 0
 
     def start(self) -> list[Line]:
-        cadence = "epoch" if self._policy == "classic" else self._cadence
-        return (
-            [Line(INFO, f"AutoTune started: policy {self._policy}, cadence {cadence}")]
-            if self._enabled
-            else []
-        )
+        return self._narrator.started() if self._enabled else []
 
     def observe(self, window: Window, budget: Budget) -> tuple[list[Action], list[Line]]:
         if budget.cores:
@@ -81,7 +75,7 @@ class Tuner:
         if not self._enabled:
             return [], []
         self._model, actions = model.fit(self._model, budget)
-        return actions, [log.change_line(action, INFO) for action in actions]
+        return actions, self._narrator.gave_way(actions)
 
     def demand(self, idle: bool = False) -> Demand:
         """This pipeline's claim, for `share`. It is `idle` when its trainer is not reading from it."""
@@ -111,15 +105,10 @@ class Tuner:
         )
 
     def finish(self) -> list[Line]:
-        if not self._enabled:
-            return []
-        return [Line(INFO, "AutoTune finished"), *(log.final_lines(self.ops) if self.ops else [])]
+        return self._narrator.finished(self._situation()) if self._enabled else []
 
     def explain(self) -> str:
-        costs = self._costs()
-        if costs is None:
-            return explain.NO_EVIDENCE
-        return explain.explain(costs, self._budget, self._model.lessons.bounds, self._enabled, self._cluster)
+        return self._narrator.explain(self._situation(), self._enabled)
 
     def verdict(self) -> Verdict | None:
         """On the settings that were measured, so that a resize at the very end does not void it."""
@@ -147,24 +136,12 @@ class Tuner:
         )
 
     def _lines(self, epoch: Window, actions: list[Action]) -> list[Line]:
-        run = self._model.evidence.run
-        if run is None or not (actions or (epoch.epoch_end and epoch.steps)):
+        if not (actions or (epoch.epoch_end and epoch.steps)):
             return []
-        lines = log.epoch_lines(epoch, run) if epoch.epoch_end else []
-        costs, starved = self._costs(), self.bottleneck == "data"
-        if self._policy == "classic":
-            gives_back = not starved
-        else:
-            gives_back = self._model.trial is not None and self._model.trial.kind == "give back"
-        # A shortage is news when it is first seen or acted on; after that the pipeline is steady.
-        level = WARNING if (actions and not gives_back) or (starved and not self._warned) else INFO
-        if starved:
-            self._warned = True
-            judged = costs.window if costs and self._policy == "model" and not epoch.epoch_end else epoch
-            lines += log.data_bound_lines(judged, level)
-        if self._policy == "classic":
-            lines += [Line(INFO, note) for note in self._classic.notes]
-        elif not actions and costs:
-            reason = explain.verdict(costs, self._budget, self._model.lessons.bounds, tuning=True)
-            lines.append(Line(level, f"No change. {reason}"))
-        return lines + [log.change_line(action, level) for action in actions]
+        return self._narrator.observed(self._situation(), epoch, actions)
+
+    def _situation(self) -> Situation:
+        model = self._model
+        giving_back = model.trial is not None and model.trial.kind == "give back"
+        found = self.ops, model.evidence.run, self._costs(), self._budget, model.lessons.bounds
+        return Situation(*found, self.bottleneck, giving_back, self._classic.notes)

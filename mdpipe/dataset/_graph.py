@@ -81,6 +81,7 @@ def make_plan(root: Node, settings: Settings, epochs: int | None) -> tuple[Plan,
             stage=len(ops) - 1,
             pool=PoolSize(min(workers, most or workers), depth, node.pool.min_workers, most),
             calls=node.calls,
+            functions=node.op.function_names(),
             align=align if traits.group == 1 else 1,
             rows_per_step=per_step,
         )

@@ -25,11 +25,11 @@ def loaded_sizes(loaded: saved.Saved, plan: Plan, tree: dict[str, Any]) -> Sizes
         return {}
     settings = plan.settings
     fitted = found.fit(limits.detect(settings.cpu_budget, settings.memory_budget, settings.local_ranks))
-    sizes = {}
+    sizes: Sizes = {}
     for node in plan.stages:
         op = fitted[node.name]
         workers = max(node.pool.min_workers, min(op.workers, node.pool.max_workers or MAX_WORKERS))
-        sizes[node.name] = workers, min(op.depth, MAX_DEPTH)
+        sizes[node.name] = workers, min(op.depth, MAX_DEPTH), None
     cut = ", fitted to this machine's budget" if tuple(fitted.values()) != found.ops else ""
     log(INFO, f"Starting from the AutoTune result {loaded.path}{cut}")
     return sizes

@@ -58,6 +58,7 @@ class Shape:
             settings,
             seed=0,  # each epoch brings its own
             autotune=settings.autotune or auto,
+            from_loader=True,
             autotune_implied=auto and not settings.autotune,
             ordered=bool(loader.in_order),
             error_mode="return",

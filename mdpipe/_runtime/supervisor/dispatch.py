@@ -140,6 +140,8 @@ class Dispatcher:
             pool.chunker.observe(result, units, nbytes, pool.size, time.monotonic())
         if result.calls is not None and result.calls.cannot_overlap:
             pool.cannot_overlap, pool.stage.concurrency = True, 1
+        for at, seconds in enumerate(result.function_s):
+            pool.function_s[at] += seconds
         worker.chunks += 1
         task.run.finish(task, result, worker.number)
         if worker.channel is not None:

@@ -121,7 +121,10 @@ class Monitor:
         }
         rows_taken = stage.rows_taken - record.rows_taken
         record.counters, record.rows_taken = replace(pool.counters), stage.rows_taken
+        function_s, pool.function_s = tuple(pool.function_s), [0.0] * len(node.functions)
         return OpWindow(
+            functions=node.functions,
+            function_s=function_s,
             name=node.name,
             inputs=tuple(feeder.name for feeder in node.pools_before()),
             workers=pool.size,

@@ -67,8 +67,8 @@ class Pipeline:
         )
         self._sampled = self._watched = self._trimmed = self.now
         self.due = self.now  # the next `tick` has nothing to do before then
-        for name, (workers, depth) in opened.sizes.items():
-            self.resize(name, workers, depth)
+        for name, sizes in opened.sizes.items():
+            self.resize(name, *sizes)
 
     def _wake(self) -> None:
         if not self.awake:
@@ -251,7 +251,9 @@ class Pipeline:
     def on_template_lost(self, failure: Failure | None, loaded: bool | None) -> None:
         self._dispatcher.running, self._dispatcher.waiting = 0, []
         died = Failure("The pipeline", "the process that starts its workers keeps dying")
-        sizes = {name: (pool.size, pool.stage.depth) for name, pool in self._pools.items()}
+        sizes: messages.Sizes = {
+            name: (pool.size, pool.stage.depth, pool.stage.concurrency) for name, pool in self._pools.items()
+        }
         self.fail(messages.Lost(failure or died, template=True, loaded=loaded, sizes=sizes))
 
     # Moving work on.

@@ -100,6 +100,7 @@ class Pool:
         self.idle: list[Worker] = []  # the warmest last
         self.chunker = Chunker(stage)
         self.counters = Counters()
+        self.function_s = [0.0] * len(stage.node.functions)  # since the last window
         self.restarts = 0
         self.cannot_overlap = False  # its function draws from generators that its rows would share
         self.failed_starts = 0  # in a row

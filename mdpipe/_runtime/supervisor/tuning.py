@@ -17,7 +17,8 @@ from mdpipe._runtime import limits, messages
 from mdpipe._runtime.supervisor.dispatch import Dispatcher
 from mdpipe._runtime.supervisor.monitor import Monitor
 from mdpipe._runtime.supervisor.pool import Pool
-from mdpipe._tune.actions import WORKERS, Action, Line
+from mdpipe._tune.actions import CONCURRENCY, DEPTH, WORKERS, Action, Line
+from mdpipe._tune.narration import Voice
 from mdpipe._tune.sharing import Demand, share
 from mdpipe._tune.tuner import Tuner
 
@@ -34,13 +35,12 @@ class Tuning:
         plan: Plan,
         dispatcher: Dispatcher,
         monitor: Monitor,
-        resize: Callable[[str, int | None, int | None], None],
+        resize: Callable[[str, int | None, int | None, int | None], None],
         send: Callable[[Any], None],
     ) -> None:
         settings = plan.settings
-        self._tuner = Tuner(
-            settings.policy, settings.cadence, settings.autotune, plan.cluster and plan.cluster.name
-        )
+        voice = Voice(settings.autotune_implied, settings.from_loader, plan.cluster and plan.cluster.name)
+        self._tuner = Tuner(settings.policy, settings.cadence, settings.autotune, voice)
         self._failure = ""  # why the tuning has ended
         self.total = limits.detect(
             settings.cpu_budget, settings.memory_budget, settings.local_ranks, host_cores=settings.host_cores
@@ -146,9 +146,10 @@ class Tuning:
         if self.profiled:
             self._unreported += actions
         for action in actions:
-            self._resize(
-                action.op, *((action.new, None) if action.setting == WORKERS else (None, action.new))
+            values = (
+                action.new if action.setting == each else None for each in (WORKERS, DEPTH, CONCURRENCY)
             )
+            self._resize(action.op, *values)
         for line in lines:
             self._send(messages.Log(line.level, line.text, line.final))
 

@@ -44,8 +44,8 @@ class LocalBackend(Backend):
         if processes.loading:
             raise RuntimeError("a module that a pipeline's functions come from starts a pipeline on import")
         self._plan = plan
-        self._sizes = {
-            node.name: (node.pool.workers or 1, node.pool.depth or 1) for node in plan.stages
+        self._sizes: Sizes = {
+            node.name: (node.pool.workers or 1, node.pool.depth or 1, None) for node in plan.stages
         } | sizes
         self._finished = finished
         self._connection: Connection | None = None
@@ -55,7 +55,9 @@ class LocalBackend(Backend):
         self._checksum: list[tuple[int, int] | None] = []
         self._has_run = False
         self._said: set[str] = set()
-        self._stats = Stats(tuple(OpStats(name, *size) for name, size in self._sizes.items()))
+        self._stats = Stats(
+            tuple(OpStats(name, workers, depth) for name, (workers, depth, _) in self._sizes.items())
+        )
         self._explanation = "The pipeline has not run."
         self._ops = list(ops)
         self._pack()
@@ -173,7 +175,8 @@ class LocalBackend(Backend):
         self._open.call(messages.EndEpoch(epoch))
 
     def resize(self, name: str, workers: int | None, depth: int | None, concurrency: int | None) -> None:
-        self._sizes[name] = workers or self._sizes[name][0], depth or self._sizes[name][1]
+        old_workers, old_depth, old_concurrency = self._sizes[name]
+        self._sizes[name] = workers or old_workers, depth or old_depth, concurrency or old_concurrency
         if self._connection is not None:
             self._connection.call(messages.ResizePool(name, workers, depth, concurrency))
 
