@@ -8,6 +8,7 @@ BATCH_SIZE = 32
 FASTEST = "fastest peer"
 PEERS = ("mindspore", "torch", "spdl", "grain", "tfdata")
 COPIES = ("control", "baseline")  # of mdpipe, which give a rate and little else
+WAITING = ("remote", "async")  # the pipelines whose rows wait
 BUILT_IN = ", built-in ops"
 LARGE_POOL = 32  # workers, from which a pool of processes takes seconds to start
 
@@ -77,11 +78,12 @@ class Workload:
     warm_s: float = 1.5  # given to a loader that tunes itself, before the first round
     ready_samples: int = 5  # at least; a 99th percentile needs 100
     length: float = 1  # how long it takes beside the others, for sharing out --minutes
+    copies: tuple[str, ...] = COPIES
     drop_in: bool = False  # every contestant is a DataLoader over one torch data set
 
     @property
     def loaders(self) -> tuple[str, ...]:
-        return ("mdpipe", *self.rivals, *COPIES)
+        return ("mdpipe", *self.rivals, *self.copies)
 
     def loader(self, name: str) -> Loader:
         return (
@@ -118,9 +120,18 @@ WORKLOADS = {
         "10 ms of waiting a row (simulated)",
         "remote",
         ("drop-in", *PEERS, "grain-untuned", "tfdata-untuned"),
-        {FASTEST: 1},
+        {FASTEST: 1.25},
         warm_s=5,
-        length=2.7,
+        length=2.4,
+    ),
+    "async": Workload(
+        "The same wait in an `async def` (simulated)",
+        "async",
+        ("drop-in", "spdl"),
+        {FASTEST: 1.25},
+        warm_s=5,
+        length=0.9,
+        copies=("control",),
     ),
 }
 
@@ -131,6 +142,8 @@ def ladders(loader: str, workload: str, cores: int) -> list[list[str]]:
         return [[LOADERS[loader].setting]]
     if loader == "bare":
         return [[f"{cores} processes"]]
+    if workload == "async":
+        return [[f"{count} tasks" for count in (256, 512, 1024, 2048, 4096, 8192)]]
     if workload == "remote":
         if loader == "mindspore":  # it refuses more workers than cores
             return [[f"{cores} threads"]]

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from . import environments, usage
-from .catalogue import Job, Loader
+from .catalogue import WAITING, Job, Loader
 
 _REPLY_LIMIT_S = 90
 _DRAIN_S = 0.15
@@ -69,7 +69,7 @@ class Contestant:
         raise LoaderFailed(f"no answer to `{command}`; see logs/{self._log.name}")
 
     def open(self, job: Job) -> None:
-        self.tunes_itself, self._bursty, self._refill_s = job.tunes_itself, job.pipeline == "remote", 0.0
+        self.tunes_itself, self._bursty, self._refill_s = job.tunes_itself, job.pipeline in WAITING, 0.0
         self._shortest_turn_s = self._bursty * max(_BURSTY_TURN_S, job.workers * _TURN_S_A_WORKER)
         self.call("open", **dataclasses.asdict(job))
 

@@ -28,7 +28,6 @@ _PACKAGES = ("mindspore", "torch", "torchvision", "spdl", "grain", "tensorflow_c
 _SWEEP_TURN = 0.6  # of a round's turn
 _FEWEST_ROUNDS = 3
 _ROUNDS_END = 0.87  # of a workload's time; the rest is for memory and the check
-_DROP_IN_WARM_S = 12  # on `remote`, to start hundreds of workers that have torch loaded
 
 
 def data_folder(chosen: argparse.Namespace, name: str, given: Path | None = None) -> str:
@@ -197,8 +196,7 @@ class Race:
             first_batch_s = self.referee.undisturbed(first_batch, undo=lambda: attempts[-1].close())
             with (contestant := attempts[-1]).awake():
                 contestant.call("save_first", path=str(self._samples / f"{loader}.npz"))
-                warm_s = _DROP_IN_WARM_S if loader == "drop-in" else self.workload.warm_s
-                contestant.consume(warm_s if contestant.tunes_itself else 0.3)
+                contestant.consume(self.workload.warm_s if contestant.tunes_itself else 0.3)
         except LoaderFailed:
             attempts[-1].close()
             raise

@@ -83,7 +83,7 @@ def _speed_targets(series: Series) -> Iterator[list[str]]:
     if "control" in series.turns:
         spread = statistics.control_spread(ours, series.rates("control"))
     pairs = [("mdpipe", against, target) for against, target in (series.targets or {FASTEST: 0}).items()]
-    for loader, against, target in [*pairs, ("drop-in", "torch", 0.9)]:
+    for loader, against, target in [*pairs, ("drop-in", FASTEST, 1.25)]:
         rival = series.fastest if against == FASTEST else against
         if rival in series.turns and loader in series.turns:
             ratio = statistics.paired_ratio(series.rates(loader), series.rates(rival)).median

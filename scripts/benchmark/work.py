@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -36,7 +37,17 @@ def fetch(value: Any) -> Any:
     return value + 1
 
 
-FUNCTIONS: dict[str, Callable[[Any], Any]] = {"python": compute, "tiny": add_one, "remote": fetch}
+async def fetch_async(value: Any) -> Any:
+    await asyncio.sleep(0.010)
+    return value + 1
+
+
+FUNCTIONS: dict[str, Callable[[Any], Any]] = {
+    "python": compute,
+    "tiny": add_one,
+    "remote": fetch,
+    "async": fetch_async,
+}
 
 
 def numbers(pipeline: str) -> NDArray[np.int64]:

@@ -1,5 +1,6 @@
 """Tests that need a Ray cluster. test_on_ray.py runs them, with the fixtures of ray_plugin.py."""
 
+import asyncio
 import os
 import signal
 import sys
@@ -123,6 +124,24 @@ def test_work_in_flight_is_bounded_and_objects_are_let_go():
             assert next(iterator)[0][0] == number + 1
         assert iterator.stats().ops[0].rows < 60 + 40
         wait_until(lambda: 0 < stored() < 80 << 20, stored)
+
+
+def test_rows_overlap_and_are_retried_in_an_actor(tmp_path):
+    async def meets(x):
+        if x == 9 and not (tmp_path / "failed").exists():
+            (tmp_path / "failed").touch()
+            raise ConnectionError
+        await asyncio.sleep(0.01)
+        return x * 1000 + ds.rng().integers(1000), len(asyncio.all_tasks())
+
+    ds.config.set_seed(1)
+    dataset = numbers(96).map(meets, "x", ["x", "tasks"], 1, concurrency=12, retries=1).batch(8)
+    with dataset.distribute().create_tuple_iterator(num_epochs=1, output_numpy=True) as iterator:
+        values, tasks = np.concatenate(list(iterator), axis=1)
+    assert [(op.concurrency, op.retries) for op in iterator.stats().ops if "Map" in op.name] == [(12, 1)]
+    assert tasks.max() == 12 + 1  # with the task that watches them
+    with debug_mode():
+        assert values.tolist() == [x for batch, _ in dataset for x in batch.tolist()]
 
 
 def test_the_tuner_grows_the_remote_side_and_lets_it_go():

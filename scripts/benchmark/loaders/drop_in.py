@@ -40,14 +40,21 @@ class _Remote(torch.utils.data.Dataset):
         return (work.fetch(2 * index),)
 
 
+class _AsyncRemote(_Remote):
+    async def __getitem__(self, index: int) -> tuple[int]:
+        return (await work.fetch_async(2 * index),)
+
+
 def batches(job: Job) -> Iterator[work.Batch]:
     torch.set_num_threads(1)
     images = job.pipeline == "cifar224"
-    dataset = _cifar224(job.folder) if images else _Remote()
+    dataset = _cifar224(job.folder) if images else _AsyncRemote() if job.pipeline == "async" else _Remote()
     if job.tunes_itself:
         from mdpipe.torch import DataLoader
 
-        loader = DataLoader(dataset, BATCH_SIZE, images, num_workers="auto")
+        loader = DataLoader(
+            dataset, BATCH_SIZE, images, **{"num_workers" if images else "concurrency": "auto"}
+        )
     else:
         loader = torch.utils.data.DataLoader(
             dataset, BATCH_SIZE, images, num_workers=job.workers, persistent_workers=job.workers > 0

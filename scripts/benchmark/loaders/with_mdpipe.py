@@ -1,19 +1,25 @@
-"""mdpipe, with AutoTune on and nothing else set."""
+"""mdpipe, with nothing set but AutoTune or, on rows that wait, `concurrency="auto"`."""
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Iterator
 
 import mdpipe as ds
 
 from .. import work
-from ..catalogue import BATCH_SIZE, Job
+from ..catalogue import BATCH_SIZE, WAITING, Job
 from . import mindspore_api
 
 
 def batches(job: Job) -> Iterator[work.Batch]:
-    ds.config.set_enable_autotune(True)
-    if job.pipeline == "text":
+    # The tree given as --baseline may be too old to have the argument.
+    overlaps = job.pipeline in WAITING and "concurrency" in inspect.signature(ds.Dataset.map).parameters
+    ds.config.set_enable_autotune(not overlaps)
+    if overlaps:
+        data = ds.NumpySlicesDataset({"x": work.numbers(job.pipeline)}, shuffle=False)
+        data = data.map(work.FUNCTIONS[job.pipeline], "x", concurrency="auto").batch(BATCH_SIZE, True)
+    elif job.pipeline == "text":
         texts = ds.ParquetDataset(work.text_files(job.folder), columns=["text"], shuffle=False)
         ids = texts.map(work.Tokenise(job.folder), "text", "ids", batched=True)
         data = ids.pack("ids", work.BLOCK_TOKENS).batch(BATCH_SIZE)

@@ -6,10 +6,11 @@ import itertools
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 
+import numpy as np
 from spdl.pipeline import PipelineBuilder
 
 from .. import rows, work
-from ..catalogue import LARGE_POOL, Job
+from ..catalogue import BATCH_SIZE, LARGE_POOL, Job
 
 
 def run(data: rows.Batches, job: Job) -> Iterator[work.Batch]:
@@ -23,5 +24,22 @@ def run(data: rows.Batches, job: Job) -> Iterator[work.Batch]:
             yield from data.deliver(pipeline)
 
 
+def _on_the_event_loop(job: Job) -> Iterator[work.Batch]:
+    values = work.numbers(job.pipeline).reshape(-1, BATCH_SIZE)
+
+    async def fetch_batch(number: int) -> work.Batch:
+        batch = np.empty(BATCH_SIZE, np.int64)
+        for at, value in enumerate(values[number % len(values)]):
+            batch[at] = await work.fetch_async(value)
+        return (batch,)
+
+    builder = PipelineBuilder().add_source(itertools.count()).pipe(fetch_batch, concurrency=job.workers)
+    pipeline = builder.add_sink(64).build(num_threads=1)
+    with pipeline.auto_stop():
+        yield from pipeline
+
+
 def batches(job: Job) -> Iterator[work.Batch]:
+    if job.pipeline == "async":
+        return _on_the_event_loop(job)
     return run(rows.open_batches(job), job)
