@@ -58,7 +58,7 @@ class Fire(threading.Thread):
 
     def _strike(self) -> None:
         chance, children = self._chance, psutil.Process().children()
-        templates = [child for child in children if "_runtime.template" in " ".join(child.cmdline())]
+        templates = [child for child in children if "_runtime.worker.template" in " ".join(child.cmdline())]
         workers = [worker for template in templates for worker in template.children() if alive(worker.pid)]
         self.seen.update(each.pid for each in children + workers)
         with contextlib.ExitStack() as stopped:

@@ -7,12 +7,13 @@ does, and `call` hands it each stored answer. So order, bad rows and errors need
 from __future__ import annotations
 
 import itertools
+import operator
 import time
 from collections.abc import Callable, Iterable, MutableSequence
 from typing import Any
 
 from mdpipe._calls.coroutines import is_async, wait_for
-from mdpipe._calls.flight import Answer, Call, Flight, Limits
+from mdpipe._calls.flight import Call, Failed, Flight, Limits
 from mdpipe._calls.retrying import Retrying
 from mdpipe._plan.errors import Fatal, Poisoned
 from mdpipe._plan.plan import PlanNode
@@ -25,6 +26,7 @@ from mdpipe._seeding.watching import can_watch
 from mdpipe._shm.segment import ROW_INDEX, ROW_KEY
 
 _MAX_SPOILT_FLIGHTS = 2  # in a row. One alone may be a client library's jitter after an error
+_key_of = operator.itemgetter(1)  # a Call
 _beats = itertools.count(1)
 
 
@@ -37,7 +39,7 @@ class Caller:
         status: MutableSequence[int] | memoryview,
         passes: tuple[type[BaseException], ...],
     ) -> None:
-        self.answers: dict[int, Answer] = {}  # by the row's key
+        self.answers: dict[int, Any] = {}  # by the row's key: a result, or Failed
         self._node = node
         self._settings = settings
         self._spec = spec
@@ -53,7 +55,7 @@ class Caller:
         return CallTotals(self._calls, self._in_flight_s, retries, self._draws, self._left_a_thread)
 
     def run_ahead(
-        self, function: Callable[..., Any], calls: Iterable[Any], seeder: Seeder | None, room_bytes: int
+        self, function: Callable[..., Any], calls: Iterable[Call], seeder: Seeder | None, room_bytes: int
     ) -> None:
         """Make the first of these calls at once, if rows may overlap, and store their answers."""
         self.answers = {}
@@ -68,8 +70,9 @@ class Caller:
             settings.row_timeout_s, settings.stall_warning_s,
         )  # fmt: skip
         flight = Flight(self._node.name, chosen, self._retrying, limits, self._beat)
-        watch = seeder and (seeder.watch(chosen[0].key), seeder.held_states())
-        self._beat(chosen[0].row)
+        _, first_key, first_row = chosen[0]
+        watch = seeder and (seeder.watch(first_key), seeder.held_states())
+        self._beat(first_row)
         try:
             answers = flight.on_loop(function) if is_async(function) else flight.on_threads(function)
         finally:
@@ -84,19 +87,19 @@ class Caller:
                 "do are run again one at a time. Drawing from mdpipe.rng() would let them overlap"
             )
         else:
-            self.answers = {call.key: answer for call, answer in zip(chosen, answers)}
+            self.answers = dict(zip(map(_key_of, chosen), answers))
             self._calls += len(answers)
             self._in_flight_s += flight.in_flight_s
 
-    def _distinct(self, calls: Iterable[Any]) -> list[Call]:
+    def _distinct(self, calls: Iterable[Call]) -> list[Call]:
         """Up to the first that has no key of its own, is known to fail, or cannot be read."""
         chosen: dict[int, Call] = {}
         poison = self._spec.poison or ()
         try:
-            for call in itertools.starmap(Call, calls):
-                if call.key in chosen or call.key in poison:
+            for call in calls:
+                if (key := _key_of(call)) in chosen or key in poison:
                     break
-                chosen[call.key] = call
+                chosen[key] = call
         except Exception:  # the op meets it again, on that row
             pass
         return list(chosen.values())
@@ -108,13 +111,13 @@ class Caller:
     def call(self, function: Callable[..., Any], seeder: Seeder | None, *values: Any) -> Any:
         """The result for the row that the task has entered: its stored answer, or else a call made now."""
         key = current.cell[0]
-        if (answer := self.answers.pop(key, None)) is not None:
-            if answer.timed_out_at is not None:
-                limit = f"the {self._settings.row_timeout_s:g} s of set_row_timeout"
-                raise Poisoned(f"TimeoutError: no result within {limit}\n{answer.timed_out_at}")
+        if key in self.answers:
+            if type(answer := self.answers.pop(key)) is not Failed:
+                return answer
             if answer.error is not None:
                 raise answer.error
-            return answer.value
+            limit = f"the {self._settings.row_timeout_s:g} s of set_row_timeout"
+            raise Poisoned(f"TimeoutError: no result within {limit}\n{answer.stack}")
         if seeder is not None:
             seeder.seed_opencv(key)  # for each call, as on a thread
         rewind = seeder.checkpoint(key) if seeder and self._node.calls.retries else None

@@ -7,41 +7,45 @@ If it stops ticking, the supervisor kills the worker, as it would for a single s
 
 from __future__ import annotations
 
+import contextlib
 import contextvars
 import copy
 import itertools
 import logging
+import operator
 import os
 import queue
 import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from mdpipe._calls.coroutines import wait_for
 from mdpipe._calls.retrying import Retrying
+from mdpipe._seeding.draws import current, task_cell
 from mdpipe._seeding.generators import seed_opencv
 
 _TICK_S = 0.05
 _MAX_GAP_S = 0.3  # between two ticks: a longer one means that the process did not run
-_IMMUTABLE = (int, float, bool, type(None), np.number, np.bool_)
+_SCALARS = {int, float, bool, type(None), *(np.dtype(code).type for code in "?bBhHiIlLefd")}
+_UNMADE: Any = object()
 
 
-class Call(NamedTuple):
-    values: Sequence[Any]
-    key: int
-    row: int  # its index in its source, for messages
+Call = tuple[Sequence[Any], int, int]
+"""The arguments, the row's key, and its index in its source."""
 
 
-class Answer(NamedTuple):
-    value: Any = None
-    error: BaseException | None = None
-    timed_out_at: str | None = None  # the stack of a call that was given up
+class Failed(NamedTuple):
+    """In place of a call's result."""
+
+    error: BaseException | None  # None: it timed out
+    stack: str = ""
 
 
 @dataclass(frozen=True)
@@ -56,7 +60,7 @@ class Limits:
 
 def _snapshot(value: Any) -> tuple[Any, int]:
     """A copy, since the function may fill the same buffer again, and roughly its bytes."""
-    if isinstance(value, _IMMUTABLE):
+    if type(value) in _SCALARS:
         return value, 8
     if type(value) in (bytes, str):
         return value, len(value)
@@ -117,113 +121,121 @@ class Flight:
         self._retrying = retrying
         self._limits = limits
         self._beat = beat
-        self._answers: list[Answer | None] = [None] * len(calls)
-        self._numbers = itertools.count()
+        self._answers = [_UNMADE] * len(calls)
+        self._unbegun = enumerate(calls)  # shared by the lanes; taking its next item is atomic
         self._running: dict[int, tuple[float, Any]] = {}  # by call: the clock at its start, and its lane
         self._warnings: dict[int, int] = {}
         self._room = limits.max_bytes
+        self._stopped = False
         self._clock = 0.0  # stands still while the job is suspended
         self._ticked = time.monotonic()
 
-    def _take(self, lane: Any) -> Iterator[int]:
-        while self._room > 0 and (number := next(self._numbers)) < len(self._calls):
-            self._running[number] = self._clock, lane
-            yield number
-
-    def _finish(self, number: int, began: float, value: Any, error: BaseException | None) -> bool:
-        """False if the call was given up meanwhile, and its lane with it."""
-        value, size = _snapshot(value)
+    def _finish(self, number: int, began: float, answer: Any) -> bool:
+        """Whether the lane goes on. It does not if its call was given up, or a limit is reached."""
+        if type(answer) not in _SCALARS:
+            answer, size = (answer, 0) if type(answer) is Failed else _snapshot(answer)
+            self._room -= size
+            if self._room <= 0 or (type(answer) is Failed and self._limits.stops_at_error):
+                self._stopped = True
         if self._running.pop(number, None) is None:
             return False
-        self._answers[number] = Answer(value, error)
-        self._room -= size
-        now = time.monotonic()
-        self.in_flight_s += now - began
-        if now > self._limits.deadline or (error is not None and self._limits.stops_at_error):
-            self._room = -(2**62)
-        return True
+        self._answers[number] = answer
+        self.in_flight_s += time.monotonic() - began
+        return not self._stopped
 
     def _tick(self, stack_of: Callable[[Any], str]) -> list[Any]:
         """The lanes whose calls have timed out."""
         now, limits = time.monotonic(), self._limits
         self._clock, self._ticked = self._clock + min(now - self._ticked, _MAX_GAP_S), now
+        self._stopped |= now > limits.deadline
         given_up = []
-        for place, (number, (since, lane)) in enumerate(sorted(self._running.copy().items())):
-            age_s, row = self._clock - since - _TICK_S, self._calls[number].row
+        for place, (number, (since, lane)) in enumerate(self._running.copy().items()):  # the oldest first
+            age_s, (_, _, row) = self._clock - since - _TICK_S, self._calls[number]
             if not place:
                 self._beat(row)
             if limits.timeout_s is not None and age_s > limits.timeout_s:
                 stack = stack_of(lane)
                 if self._running.pop(number, None) is not None:
-                    self._answers[number] = Answer(timed_out_at=stack)
+                    self._answers[number] = Failed(None, stack)
                     given_up.append(lane)
             elif not place and age_s > limits.warning_s * (self._warnings.get(number, 0) + 1):
                 self._warnings[number] = self._warnings.get(number, 0) + 1
                 text = f"{self._op} has been on row {row} for {age_s:.0f} s, in pid {os.getpid()}"
                 logging.getLogger("mdpipe").warning("%s:\n%s", text, stack_of(lane))
+            else:
+                break
         return given_up
 
-    def _made(self) -> list[Answer]:
-        return list(itertools.takewhile(lambda answer: answer is not None, self._answers))  # type: ignore[arg-type]
+    def _made(self) -> list[Any]:
+        return list(itertools.takewhile(partial(operator.is_not, _UNMADE), self._answers))
 
-    def on_threads(self, function: Callable[..., Any]) -> list[Answer]:
-        ended: queue.SimpleQueue[None] = queue.SimpleQueue()
-        call, seeds_opencv = self._retrying.call, "cv2" in sys.modules
+    def on_threads(self, function: Callable[..., Any]) -> list[Any]:
+        """The answers to the first calls: each is a result, or `Failed`."""
+        ended: queue.SimpleQueue[int] = queue.SimpleQueue()
+        retrying, seeds_opencv = self._retrying, "cv2" in sys.modules
 
         def lane() -> None:
-            for number in self._take(threading.get_ident()):
-                (values, key, _), began = self._calls[number], time.monotonic()
-                rewind = (
-                    (lambda key=key: seed_opencv(key)) if seeds_opencv else None
-                )  # each thread has its own
-                value = error = None
+            # Hundreds of threads leave no cache warm, so each line here costs many times what it would.
+            ident, cell, running = threading.get_ident(), current.cell, self._running
+            for number, (values, key, _) in self._unbegun:
+                began, running[number] = time.monotonic(), (self._clock, ident)
                 try:
-                    if rewind is not None:
-                        rewind()
-                    value = call(function, values, key, rewind)
-                except BaseException as caught:
-                    error = caught
-                if not self._finish(number, began, value, error):
-                    return
-            ended.put(None)
+                    if seeds_opencv:  # each thread has a generator of its own
+                        seed_opencv(key)
+                    if retrying.retries:
+                        answer = retrying.call(function, values, key, partial(seed_opencv, key))
+                    else:
+                        cell[:] = key, None
+                        answer = function(*values)
+                except BaseException as error:
+                    answer = Failed(error)
+                if not self._finish(number, began, answer):
+                    break
+            ended.put(ident)
 
         _threads.resize(min(self._limits.lanes, len(self._calls)), self._limits.lanes)
         lanes = min(_threads.count, len(self._calls))
         for _ in range(lanes):
             _threads.work.put(lane)
+        given_up: set[int] = set()
         while lanes:
-            try:
-                ended.get(timeout=_TICK_S)
-                lanes -= 1
-            except queue.Empty:
-                pass
-            if time.monotonic() >= self._ticked + _TICK_S and (given_up := self._tick(_thread_stack)):
-                lanes -= len(given_up)
-                _threads.count -= len(given_up)
+            with contextlib.suppress(queue.Empty):
+                lanes -= ended.get(timeout=_TICK_S) not in given_up
+            if time.monotonic() >= self._ticked + _TICK_S and (stuck := self._tick(_thread_stack)):
+                given_up.update(stuck)
+                lanes -= len(stuck)
+                _threads.count -= len(stuck)
                 self.left_a_thread = True
         return self._made()
 
-    def on_loop(self, function: Callable[..., Any]) -> list[Answer]:
+    def on_loop(self, function: Callable[..., Any]) -> list[Any]:
         import asyncio
 
+        retrying = self._retrying
+
         async def lane() -> None:
-            for number in self._take(asyncio.current_task()):
-                (values, key, _), began = self._calls[number], time.monotonic()
-                value = error = None
+            task, running = asyncio.current_task(), self._running
+            for number, (values, key, _) in self._unbegun:
+                began, running[number] = time.monotonic(), (self._clock, task)
                 try:
-                    value = await self._retrying.call_async(function, values, key, None)
-                except BaseException as caught:
-                    error = caught
-                if not self._finish(number, began, value, error):
-                    return
+                    if retrying.retries:
+                        answer = await retrying.call_async(function, values, key, None)
+                    else:
+                        task_cell.set([key, None])
+                        answer = await function(*values)
+                except BaseException as error:
+                    answer = Failed(error)
+                if not self._finish(number, began, answer):
+                    break
 
         async def run() -> None:
             lanes = {asyncio.ensure_future(lane()) for _ in range(min(self._limits.lanes, len(self._calls)))}
-            while lanes:
-                _, lanes = await asyncio.wait(lanes, timeout=_TICK_S)
-                for each in self._tick(_task_stack) if lanes else ():
+            ended = asyncio.gather(*lanes, return_exceptions=True)
+            while not (await asyncio.wait([ended], timeout=_TICK_S))[0]:
+                for each in self._tick(_task_stack):
                     each.cancel()
-                    lanes.discard(each)
+                if not self._running:  # all that is left has been given up, and is slow to be cancelled
+                    return
 
         wait_for(run())
         return self._made()

@@ -25,13 +25,13 @@ class Retrying:
 
     def __init__(self, retries: int, final: tuple[type[BaseException], ...]) -> None:
         self.made: list[None] = []  # one for each retry: threads can append with no lock
-        self._retries = retries
+        self.retries = retries
         self._final = final  # errors that will not pass
 
     def call(
         self, function: Callable[..., Any], values: Sequence[Any], key: int, rewind: Callable[[], None] | None
     ) -> Any:
-        for failures in range(self._retries):
+        for failures in range(self.retries):
             current.cell[:] = key, None
             try:
                 return function(*copy.deepcopy(values))  # it may change them before it fails
@@ -50,7 +50,7 @@ class Retrying:
     ) -> Any:
         import asyncio
 
-        for failures in range(self._retries):
+        for failures in range(self.retries):
             task_cell.set([key, None])
             try:
                 return await function(*copy.deepcopy(values))

@@ -36,10 +36,10 @@ class ActorsInline(InlineBackend):
 
     def _do(self, stage, task):
         packer = Packer()
-        work = task.spec()._refuse(max_bytes=self._chance.choice([100, 1 << 30]))
+        work = task.spec()._replace(max_bytes=self._chance.choice([100, 1 << 30]))
         job = FusedRunner(self._host).run(stage.node, work, packer.allocate, lambda block: block)
         stage.chunk_units = self._chance.choice([1, 3, 16])
-        parcels = pickle.loads(pickle.dumps(packer.pack(job.blocks)))
+        parcels = pickle.loads(pickle.dumps(packer.pack(job.row_batches)))
         return job.result([(each.rows, each.nbytes, (), each.open()) for each in parcels])
 
 
@@ -87,7 +87,7 @@ def test_random_pipelines_give_the_same_rows_errors_and_states(as_actors, mode):
         assert story(dataset, remote_states[middle])[0] == rows[middle:], seed
 
 
-def test_a_short_last_batch_survives_the_batch_that_was_packed_in_fuse(as_actors):
+def test_a_short_last_batch_survives_the_batch_that_was_packed_in_place(as_actors):
     dataset = numbers(7).map(lambda x: np.full(1 << 14, x + 1)).batch(2)
     expected = story(dataset)[0]
     with as_actors():

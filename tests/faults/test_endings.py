@@ -221,7 +221,7 @@ sys.stdin.readline()
 @slow
 @pytest.mark.parametrize("phase, least", [("starting", 100), ("reading", 3)])
 def test_ctrl_c_at_any_moment_leaves_nothing(tmp_path, phase, least):
-    with running(tmp_path, ANY_MOMENT, phase, "_runtime", "_backends", "_transport", "dataset") as process:
+    with running(tmp_path, ANY_MOMENT, phase, "_runtime", "_shm", "dataset") as process:
         assert heard(process)[0] >= least
         assert_gone(descendants(process.pid))
         assert process.communicate(timeout=60)[1] == ""
