@@ -20,13 +20,15 @@ _HOMES = {
     "samplers": "DistributedSampler PKSampler RandomSampler Sampler SequentialSampler SubsetRandomSampler "
     "SubsetSampler WeightedRandomSampler",
     "sources": "ArrowDataset CSVDataset Cifar10Dataset Cifar100Dataset GeneratorDataset ImageFolderDataset "
-    "HuggingFaceDataset JsonlDataset MnistDataset NumpySlicesDataset ParquetDataset Shuffle TextFileDataset",
+    "HuggingFaceDataset JsonlDataset MnistDataset NumpySlicesDataset ParquetDataset Shuffle TextFileDataset "
+    "from_reader",
 }
-_MODULES = ("config", "samplers", "transforms", "vision")
+_MODULES = ("config", "samplers", "sources", "transforms", "vision")
 
 if _typing.TYPE_CHECKING:
     from mdpipe import config as config
     from mdpipe import samplers as samplers
+    from mdpipe import sources as sources
     from mdpipe import transforms as transforms
     from mdpipe import vision as vision
     from mdpipe._metrics.stats import BadRow as BadRow
@@ -39,6 +41,19 @@ if _typing.TYPE_CHECKING:
     from mdpipe.dataset import *  # noqa: F403
     from mdpipe.profiler import Profiler as Profiler
     from mdpipe.samplers import *  # noqa: F403
-    from mdpipe.sources import *  # noqa: F403
+    from mdpipe.sources import ArrowDataset as ArrowDataset
+    from mdpipe.sources import Cifar10Dataset as Cifar10Dataset
+    from mdpipe.sources import Cifar100Dataset as Cifar100Dataset
+    from mdpipe.sources import CSVDataset as CSVDataset
+    from mdpipe.sources import GeneratorDataset as GeneratorDataset
+    from mdpipe.sources import HuggingFaceDataset as HuggingFaceDataset
+    from mdpipe.sources import ImageFolderDataset as ImageFolderDataset
+    from mdpipe.sources import JsonlDataset as JsonlDataset
+    from mdpipe.sources import MnistDataset as MnistDataset
+    from mdpipe.sources import NumpySlicesDataset as NumpySlicesDataset
+    from mdpipe.sources import ParquetDataset as ParquetDataset
+    from mdpipe.sources import Shuffle as Shuffle
+    from mdpipe.sources import TextFileDataset as TextFileDataset
+    from mdpipe.sources import from_reader as from_reader
 else:
     __getattr__ = _lazy.exports(globals(), _HOMES, _MODULES)

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
-LIGHT = ("mdpipe", "mdpipe.config", "mdpipe.vision", "mdpipe.transforms")  # asked for their __all__
+LIGHT = ("mdpipe", "mdpipe.config", "mdpipe.sources", "mdpipe.vision", "mdpipe.transforms")  # imported
 HEAVY = ("mdpipe.torch", "mdpipe.jax", "mdpipe.mindspore")  # their __all__ must be a literal
 WIDTH = 100
 Function = ast.FunctionDef
@@ -58,6 +58,8 @@ def find(module: str, name: str) -> tuple[str, ast.stmt] | None:
 def public_names(module: str) -> list[str]:
     if module in LIGHT:
         names = importlib.import_module(module).__all__
+        if module == "mdpipe.sources":  # the datasets are listed under mdpipe
+            names = set(names) - set(public_names("mdpipe"))
     else:
         names = next(ast.literal_eval(n.value) for n in parsed(module).body if assigned(n) == "__all__")
     return sorted((name for name in names if not source_of(f"{module}.{name}")), key=str.lower)

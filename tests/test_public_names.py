@@ -13,8 +13,10 @@ TOP = """
     EpochResult ErrorSamplesMode GeneratorDataset ImageFolderDataset Iterator JsonlDataset MnistDataset
     NumpySlicesDataset OpStats PKSampler ParquetDataset PipelineError Profiler RandomSampler Sampler
     SequentialSampler Shuffle Stats SubsetRandomSampler SubsetSampler TextFileDataset TrainResult
-    WeightedRandomSampler config deserialize mix rng samplers serialize train transforms vision zip
+    WeightedRandomSampler config deserialize from_reader mix rng samplers serialize sources train
+    transforms vision zip
 """
+SOURCES = "IndexedReader SplitReader Unreadable check_reader from_reader"
 CONFIG = """
     ErrorSamplesMode get_autotune_cadence get_autotune_interval get_autotune_policy get_cpu_budget
     get_debug_mode get_enable_autotune get_enable_shared_mem get_enable_watchdog get_error_samples_mode
@@ -30,7 +32,11 @@ CONFIG = """
 SCRIPT = Path(__file__).parents[1] / "scripts/make_reference.py"
 
 
-@pytest.mark.parametrize(("module", "names"), [(ds, TOP), (ds.config, CONFIG)], ids=["mdpipe", "config"])
+@pytest.mark.parametrize(
+    ("module", "names"),
+    [(ds, TOP), (ds.config, CONFIG), (ds.sources, SOURCES)],
+    ids=["mdpipe", "config", "sources"],
+)
 def test_no_public_name_vanishes(module, names):
     assert [name for name in names.split() if name not in module.__all__] == []
     assert [name for name in module.__all__ if not hasattr(module, name)] == []
@@ -46,7 +52,7 @@ def test_the_reference_has_every_name_and_its_check_sees_a_stale_page(tmp_path):
     command = [sys.executable, SCRIPT, "--output", path]
     subprocess.run(command, check=True)
     page = path.read_text(encoding="utf-8")
-    names = [name for name in [*TOP.split(), *CONFIG.split(), *ds.vision.__all__] if name not in ds._MODULES]
+    names = {*(TOP + CONFIG + SOURCES).split(), *ds.vision.__all__} - set(ds._MODULES)
     assert [name for name in names if f"\n### {name}\n" not in page] == []
     assert "#### Dataset.create_tuple_iterator" in page and "The seed, or None if it is not set." in page
     assert subprocess.run([*command, "--check"]).returncode == 0

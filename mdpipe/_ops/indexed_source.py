@@ -17,7 +17,7 @@ from mdpipe._ops.keys import HASH, INDEX, POSITION, SOURCE
 from mdpipe._ops.op import Length, Op, Shard
 from mdpipe._ops.order import Selection
 from mdpipe._plan.traits import Traits
-from mdpipe._readers.contract import IndexedReader
+from mdpipe._readers.contract import IndexedReader, fingerprint_of, is_built_in, path_of, read_rows
 from mdpipe._schedule.indexed import Indexed
 from mdpipe._schedule.sampled import Sampled, SampledIndices
 from mdpipe._seeding.draws import combine, keyed
@@ -100,20 +100,23 @@ class ReaderOp(IndexedOp):
     reader: IndexedReader
 
     def fingerprint(self) -> Any:
-        return [*super().fingerprint(), self.reader.fingerprint()]
+        return [*super().fingerprint(), fingerprint_of(self.reader)]
+
+    def user_code(self) -> list[Any]:
+        return [] if is_built_in(self.reader) else [self.reader]
 
     def prepare(self) -> None:
         self.reader.prepare()
 
     def locate(self, position: int, index: int) -> str | None:
-        return self.reader.locate(index)
+        return path_of(self.reader, index)
 
     def read(self, task: TaskContext, indices: NDArray[np.int64], keys: NDArray[np.uint64]) -> Partial:
         sizes = self.reader.row_bytes(indices)
         if sizes is not None:
             keys = keys[: max(1, int(np.searchsorted(np.cumsum(sizes), task.spec.max_bytes)))]
         return task.together(
-            lambda a, b, allocate: self.reader.read(indices[a:b], allocate), keys, task.allocate
+            lambda a, b, allocate: read_rows(self.reader, indices[a:b], allocate), keys, task.allocate
         )
 
 

@@ -1,4 +1,4 @@
-"""The source that reads blocks of files, each from its start."""
+"""The source that reads splits of files, each from its start."""
 
 from __future__ import annotations
 
@@ -14,28 +14,36 @@ from mdpipe._ops.indexed_source import source_keys
 from mdpipe._ops.op import Length, Op, Shard
 from mdpipe._ops.order import permute
 from mdpipe._plan.traits import Traits
-from mdpipe._readers.contract import SplitReader, Unreadable
+from mdpipe._readers.contract import (
+    SplitReader,
+    Unreadable,
+    count_of,
+    fingerprint_of,
+    is_built_in,
+    path_of,
+    read_split,
+)
 from mdpipe._schedule.splits import SplitRange, Splits
 from mdpipe._schedule.task import FINAL, MORE
 from mdpipe._shm.columns import Values
 from mdpipe._shm.row_batch import RowBatch
 from mdpipe._shm.segment import ROW_INDEX
 
-_ROW_BITS = 36  # a position is the block's number, then the row's within it
+_ROW_BITS = 36  # a position is the split's number, then the row's within it
 
 
 @dataclass
 class _OpenStream:
     """A stream that a worker keeps open between tasks, and the place that it has reached."""
 
-    place: tuple[int, ...]  # the block and the row
+    place: tuple[int, ...]  # the split and the row
     items: Iterator[Any]
     waiting: Any = None  # the rest of a piece that was read but not published
 
 
 @dataclass(eq=False)
 class SplitReaderOp(Op):
-    """Shards are equal runs of rows through the blocks, so they need `counts`."""
+    """A shard is a run of consecutive rows, which may span splits, so sharding needs each split's count."""
 
     reader: SplitReader
     shuffle: bool
@@ -47,9 +55,8 @@ class SplitReaderOp(Op):
     _spans: tuple[int, list[tuple[int, int, int | None]]] | None = field(default=None, init=False)
 
     def traits(self) -> Traits:
-        return Splits(
-            self.reader.num_splits + 1, fallible=True
-        )  # a shard that wraps round may meet one split twice
+        # One unit more, because a shard that wraps round may meet a split twice.
+        return Splits(int(self.reader.num_splits) + 1, fallible=True)
 
     def draws_order(self) -> bool:
         return self.shuffle
@@ -59,7 +66,8 @@ class SplitReaderOp(Op):
 
     def count_rows(self) -> NDArray[np.int64]:
         if self.counts is None:
-            self.counts = np.array([self.reader.count(b) for b in range(self.reader.num_splits)], np.int64)
+            splits = range(self.reader.num_splits)
+            self.counts = np.array([count_of(self.reader, split) for split in splits], np.int64)
         return self.counts
 
     def _shard(self) -> tuple[int, int]:
@@ -74,16 +82,21 @@ class SplitReaderOp(Op):
         return self._shard()[1]
 
     def fingerprint(self) -> Any:
-        return [self.reader.fingerprint(), self.shuffle]
+        reader = self.reader  # a built-in one has its layout in its own fingerprint
+        layout = [] if is_built_in(reader) else [reader.columns, int(reader.num_splits)]
+        return [fingerprint_of(reader), self.shuffle, *layout]
+
+    def user_code(self) -> list[Any]:
+        return [] if is_built_in(self.reader) else [self.reader]
 
     def prepare(self) -> None:
         self.reader.prepare()
 
     def locate(self, position: int, index: int) -> str | None:
-        return self.reader.locate(position >> _ROW_BITS)
+        return path_of(self.reader, position >> _ROW_BITS)
 
     def _plan_pass(self, key: int) -> list[tuple[int, int, int | None]]:
-        """The blocks to read in this pass, in order: each one's number, first row, and end row if any."""
+        """The splits to read in this pass, in order: each one's number, first row, and end row if any."""
         splits = np.arange(self.reader.num_splits)
         order = (permute(len(splits), key, splits) if self.shuffle and len(splits) else splits).tolist()
         if self.num_shards == 1:
@@ -97,6 +110,12 @@ class SplitReaderOp(Op):
             first = max(0, first - rows)
         return spans
 
+    def _read(self, split: int, skip: int) -> Iterator[list[Values] | Unreadable]:
+        rows = None if self.counts is None else int(self.counts[split])
+        if rows is None and skip and not is_built_in(self.reader):
+            rows = count_of(self.reader, split)  # to notice a reader that ignores `skip`
+        yield from read_split(self.reader, split, skip, rows)
+
     def run(self, task: TaskContext) -> None:
         key, unit, detail = task.pass_key(), task.spec.units[0], task.detail(SplitRange)
         if self._spans is None or self._spans[0] != key:
@@ -109,7 +128,7 @@ class SplitReaderOp(Op):
         stop = min(last or 2**_ROW_BITS, 2**_ROW_BITS if detail.stop is None else first + detail.stop)
         stream, self._open = self._open, None
         if stream is None or stream.place != (split, row):
-            stream = _OpenStream((), self.reader.read(split, row))
+            stream = _OpenStream((), self._read(split, row))
         while row < stop:
             task.at = (0, task.node.stage, split << _ROW_BITS, row)
             task.host.status[ROW_INDEX] = row
@@ -136,11 +155,9 @@ class SplitReaderOp(Op):
         if isinstance(piece, Unreadable):
             task.fail_unit(piece.error, keys[0])
             return None
-        if not len(rows):
-            return None
         done = task.together(lambda a, b, _: [values[a:b] for values in piece], keys, task.allocate)
         if done.rows:
-            task.add(RowBatch.of(keys[: done.rows], self.reader.columns, done.columns), done.rows)
+            task.add(RowBatch.of(keys[: done.rows], tuple(self.reader.columns), done.columns), done.rows)
         if done.error is not None:
             task.fail_unit(done.error, keys[done.rows])
         used = done.rows + (done.error is not None)

@@ -13,7 +13,7 @@ import numpy as np
 from mdpipe._readers import splits
 from mdpipe._readers.contract import SplitReader
 from mdpipe._readers.files import DataFile, digest
-from mdpipe._readers.splits import FileBlocks
+from mdpipe._readers.splits import FileSplits
 from mdpipe._shm.columns import Values
 
 _PIECE_ROWS = 2**14
@@ -58,7 +58,7 @@ def _load(*modules: str) -> None:
         importlib.import_module(name)
 
 
-class _ArrowFiles(FileBlocks):
+class _ArrowFiles(FileSplits):
     _format: str
 
     def __init__(self, files: list[DataFile], columns: Sequence[str] | None) -> None:
@@ -77,7 +77,7 @@ class _ArrowFiles(FileBlocks):
 
     @abstractmethod
     def _inspect(self, file: DataFile) -> tuple[list[str], int]:
-        """A file's column names, and its number of blocks."""
+        """A file's column names, and its number of splits."""
 
     @abstractmethod
     def _read(self, file: DataFile, split: int, skip: int) -> Iterator[list[Values]]: ...
@@ -110,7 +110,7 @@ class _ArrowFiles(FileBlocks):
 
 
 class ParquetReader(_ArrowFiles):
-    """A block is a row group."""
+    """A split is a row group."""
 
     _format = "Parquet"
 
@@ -185,12 +185,12 @@ class ParquetReader(_ArrowFiles):
 
 
 class IpcReader(_ArrowFiles):
-    """A block is a run of record batches in the file format, or a whole file in the stream format."""
+    """A split is a run of record batches in the file format, or a whole file in the stream format."""
 
     _format = "Arrow IPC"
 
     def __init__(self, files: list[DataFile], columns: Sequence[str] | None) -> None:
-        self._batches_a_block: dict[str, int] = {}
+        self._batches_a_split: dict[str, int] = {}
         super().__init__(files, columns)
 
     def prepare(self) -> None:
@@ -212,7 +212,7 @@ class IpcReader(_ArrowFiles):
             if not hasattr(opened, "num_record_batches"):
                 return opened.schema.names, 1
             step = _rows_in(splits.SPLIT_BYTES, opened.num_record_batches, file.size)
-            self._batches_a_block[file.path] = step
+            self._batches_a_split[file.path] = step
             return opened.schema.names, -(-opened.num_record_batches // step)
 
     def count(self, split: int) -> int:
@@ -223,7 +223,7 @@ class IpcReader(_ArrowFiles):
     def _unchecked(self, file: DataFile, split: int) -> Iterator[Any]:
         import pyarrow as pa
 
-        step = self._batches_a_block.get(file.path)
+        step = self._batches_a_split.get(file.path)
         with contextlib.ExitStack() as stack:
             opened = self._open(stack.enter_context(pa.OSFile(file.path)))
             if step is None:
@@ -245,7 +245,7 @@ class IpcReader(_ArrowFiles):
 
 
 class TableReader(SplitReader):
-    """A block is a range of rows."""
+    """A split is a range of rows."""
 
     def __init__(self, table: Any, columns: Sequence[str] | None) -> None:
         self.columns = _choose("the table", table.column_names, columns)
@@ -262,9 +262,6 @@ class TableReader(SplitReader):
 
     def prepare(self) -> None:
         _load()
-
-    def locate(self, split: int) -> None:
-        return None
 
     def count(self, split: int) -> int:
         return min(self._step, len(self._table) - split * self._step)

@@ -26,7 +26,7 @@ from mdpipe._readers.text import LineReader, Parsed, gather
 from mdpipe._shm.columns import Values
 
 MAX_RECORD_BYTES = 2**22
-"""The limit for a record of several lines, without its last line. A block looks back this far for a quote."""
+"""The limit for a record of several lines, without its last line. A split looks back this far for a quote."""
 QUOTING_SAMPLE_BYTES = 2**23
 """How much is read, over all files, to see whether a TSV is quoted."""
 
@@ -90,7 +90,7 @@ def _begins_in_quotes(text: TextFile, syntax: Syntax, offset: int) -> bool:
         if start == text.start or answer == syntax.ends_in_quotes(data, True):
             return answer
         if len(data) > MAX_RECORD_BYTES and b'"' not in data:
-            return False  # A field this long is an error in the block where it begins.
+            return False  # A field this long is an error in the split where it begins.
         window = window * 8 + HEAD_BYTES
     return False
 
@@ -159,7 +159,7 @@ class CsvReader(LineReader):
         importlib.import_module("pyarrow.csv")
 
     def _pieces(self, number: int, split: int) -> Iterator[Piece]:
-        """The records that begin in the block, with none split between two pieces."""
+        """The records that begin in the split, with none split between two pieces."""
         text, syntax = self._texts[number], self._layouts[number].syntax
         start, end = text.span(split)
         if start == end:

@@ -56,13 +56,13 @@ class Piece:
 
 
 class TextFile:
-    """Only plain UTF-8 is `seekable`, and so split into blocks. Any other file is one block."""
+    """Only plain UTF-8 is `seekable`, and so cut into splits. Any other file is one split."""
 
     def __init__(self, file: DataFile, encoding: str | None) -> None:
         self.file = file
         self.start = 0
         """Where the rows begin, in bytes of UTF-8."""
-        self._block_bytes = splits.SPLIT_BYTES
+        self._split_bytes = splits.SPLIT_BYTES
         self._line_counts = [0]
         with self._explained(), file.open() as raw:
             stream = decompressed(raw)
@@ -78,7 +78,7 @@ class TextFile:
 
     @property
     def num_splits(self) -> int:
-        return max(1, -(-(self.file.size - self.start) // self._block_bytes)) if self.seekable else 1
+        return max(1, -(-(self.file.size - self.start) // self._split_bytes)) if self.seekable else 1
 
     @contextlib.contextmanager
     def _explained(self) -> Iterator[None]:
@@ -126,11 +126,11 @@ class TextFile:
             return offset - 1 + len(self._rest_of_line(stream))
 
     def span(self, split: int) -> tuple[int, int | None]:
-        """The start and end offsets of the lines that begin in a block. None is the end of the file."""
+        """The start and end offsets of the lines that begin in a split. None is the end of the file."""
         if not self.seekable:
             return self.start, None
-        offset = self.start + split * self._block_bytes
-        return self.line_start(offset), self.line_start(offset + self._block_bytes)
+        offset = self.start + split * self._split_bytes
+        return self.line_start(offset), self.line_start(offset + self._split_bytes)
 
     def pieces(self, start: int, end: int | None, size: int | None = None) -> Generator[Piece, None, None]:
         """The lines between two offsets from `span`, about `size` bytes at a time."""

@@ -1,4 +1,4 @@
-"""What readers of files in blocks share."""
+"""What readers of files in splits share."""
 
 from __future__ import annotations
 
@@ -13,8 +13,8 @@ SPLIT_BYTES = 4 * 2**20
 PIECE_BYTES = 2**20
 
 
-class FileBlocks(SplitReader):
-    """Numbers the blocks of several files in a row."""
+class FileSplits(SplitReader):
+    """Numbers the splits of several files in a row."""
 
     def __init__(self, files: Sequence[DataFile], splits: Sequence[int], options: object = None) -> None:
         self._files = files
@@ -23,7 +23,7 @@ class FileBlocks(SplitReader):
         self.num_splits = int(self._firsts[-1])
 
     def _place(self, split: int) -> tuple[int, int]:
-        """A block's file, and its number there."""
+        """A split's file, and its number there."""
         number = int(self._firsts.searchsorted(split, side="right")) - 1
         return number, split - int(self._firsts[number])
 

@@ -17,7 +17,7 @@ import numpy as np
 from mdpipe._readers.contract import Unreadable
 from mdpipe._readers.files import DataFile, warn_passed_over
 from mdpipe._readers.lines import Piece, TextFile
-from mdpipe._readers.splits import FileBlocks
+from mdpipe._readers.splits import FileSplits
 from mdpipe._shm.columns import Values
 
 Parsed = list[Values] | Unreadable
@@ -47,7 +47,7 @@ def gather(
         yield to_columns(rows)
 
 
-class LineReader(FileBlocks):
+class LineReader(FileSplits):
     def __init__(self, texts: list[TextFile], options: object = None) -> None:
         super().__init__([text.file for text in texts], [text.num_splits for text in texts], options)
         self._texts = texts

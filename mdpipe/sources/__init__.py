@@ -1,4 +1,4 @@
-"""Datasets that read rows from somewhere."""
+"""The sources, and the contract for writing a reader of your own. The sources are also in `mdpipe`."""
 
 import typing as _typing
 
@@ -8,9 +8,14 @@ if _typing.TYPE_CHECKING:
     from mdpipe.sources._arrow import ArrowDataset as ArrowDataset
     from mdpipe.sources._arrow import ParquetDataset as ParquetDataset
     from mdpipe.sources._base import Shuffle as Shuffle
+    from mdpipe.sources._check import check_reader as check_reader
     from mdpipe.sources._cifar import Cifar10Dataset as Cifar10Dataset
     from mdpipe.sources._cifar import Cifar100Dataset as Cifar100Dataset
+    from mdpipe.sources._contract import IndexedReader as IndexedReader
+    from mdpipe.sources._contract import SplitReader as SplitReader
+    from mdpipe.sources._contract import Unreadable as Unreadable
     from mdpipe.sources._folder import ImageFolderDataset as ImageFolderDataset
+    from mdpipe.sources._from_reader import from_reader as from_reader
     from mdpipe.sources._generator import GeneratorDataset as GeneratorDataset
     from mdpipe.sources._huggingface import HuggingFaceDataset as HuggingFaceDataset
     from mdpipe.sources._mnist import MnistDataset as MnistDataset
@@ -24,8 +29,11 @@ else:
         {
             "_arrow": "ArrowDataset ParquetDataset",
             "_base": "Shuffle",
+            "_check": "check_reader",
             "_cifar": "Cifar10Dataset Cifar100Dataset",
+            "_contract": "IndexedReader SplitReader Unreadable",
             "_folder": "ImageFolderDataset",
+            "_from_reader": "from_reader",
             "_generator": "GeneratorDataset",
             "_huggingface": "HuggingFaceDataset",
             "_mnist": "MnistDataset",

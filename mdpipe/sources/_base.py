@@ -31,9 +31,9 @@ class Shuffle(str, enum.Enum):
     __module__ = "mdpipe"
 
     GLOBAL = "global"
-    """Its files and their blocks, and then its rows through a buffer of 10,000."""
+    """Its files and their splits, and then its rows through a buffer of 10,000."""
     FILES = "files"
-    """Only its files and their blocks."""
+    """Only its files and their splits."""
     FALSE = "false"
     """Not at all."""
 
@@ -80,7 +80,7 @@ class Source(Recorded, Dataset):
         """Read by this sampler instead. Datasets that were already made from this one do not change."""
         if not isinstance(op := self._node.op, IndexedOp):
             raise TypeError(f"this {type(self).__name__} is a stream, so it takes no sampler")
-        node, rows = self._node, getattr(self, "_reader", None) or cast(Any, op).source
+        node, rows = self._node, self._reader if hasattr(self, "_reader") else cast(Any, op).source
         chosen = _select(rows, None, None, new_sampler, None, None)
         selection, sampler_length = sampling(chosen)
         op = replace(op, selection=selection, sampler_length=sampler_length)
@@ -125,7 +125,7 @@ class IndexedSource(Source):
     ) -> None:
         self._reader = reader
         chosen = _select(reader, num_samples, shuffle, sampler, num_shards, shard_id)
-        op = ReaderOp(reader.columns, len(reader), *sampling(chosen), reader)
+        op = ReaderOp(tuple(reader.columns), len(reader), *sampling(chosen), reader)
         super().__init__(self._indexed_node(op_name, op, chosen, _nodes.pool(num_parallel_workers)))
 
 
@@ -148,7 +148,8 @@ class SplitSource(Source):
         op = SplitReaderOp(reader, shuffle is not Shuffle.FALSE, *check_shards(num_shards, shard_id))
         if op.num_shards > 1:
             op.count_rows()
-        node = Node(op_name, op, (), reader.columns, self._arguments(), _nodes.pool(num_parallel_workers))
+        pool = _nodes.pool(num_parallel_workers)
+        node = Node(op_name, op, (), tuple(reader.columns), self._arguments(), pool)
         if shuffle is Shuffle.GLOBAL:
             node = Dataset(node).shuffle(_SHUFFLE_ROWS)._node
         super().__init__(limited(node, num_samples))

@@ -17,7 +17,7 @@ def read_all(reader):
     return shipped(reader).read(np.arange(len(reader)), np.empty)
 
 
-def block_rows(reader, split, skip=0):
+def split_rows(reader, split, skip=0):
     """Each row as a tuple, and each unreadable one as its message."""
     rows = []
     for piece in reader.read(split, skip):
@@ -26,12 +26,12 @@ def block_rows(reader, split, skip=0):
 
 
 def stream_rows(reader):
-    """All rows. Also checks that each block's count, and seeking in it, agree with reading it."""
+    """All rows. Also checks that each split's count, and seeking in it, agree with reading it."""
     reader, rows = shipped(reader), []
     for split in range(reader.num_splits):
-        found = block_rows(reader, split)
+        found = split_rows(reader, split)
         assert reader.count(split) == len(found)
         middle = (len(found) + 1) // 2
-        assert repr(block_rows(reader, split, middle)) == repr(found[middle:])
+        assert repr(split_rows(reader, split, middle)) == repr(found[middle:])
         rows += found
     return rows

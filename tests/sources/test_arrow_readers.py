@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 import pytest
 from pyarrow import parquet
-from reading import block_rows, stream_rows
+from reading import split_rows, stream_rows
 
 from mdpipe._readers import arrow, splits
 from mdpipe._readers.arrow import IpcReader, ParquetReader, TableReader
@@ -41,7 +41,7 @@ def plain(value):
 
 
 @pytest.mark.parametrize("kind", [*FILE_KINDS, "mapped file", "table"])
-def test_rows_stream_in_blocks_and_pieces(tmp_path, monkeypatch, kind):
+def test_rows_stream_in_splits_and_pieces(tmp_path, monkeypatch, kind):
     monkeypatch.setattr(splits, "SPLIT_BYTES", 1000)
     monkeypatch.setattr(splits, "PIECE_BYTES", 200)
     if kind == "mapped file":
@@ -99,10 +99,10 @@ def test_a_truncated_or_changed_file_is_named(tmp_path, kind):
     path = tmp_path / "shard"
     write(path, TABLE, kind)
     reader = reader_of(path, kind)
-    block_rows(reader, 0)
+    split_rows(reader, 0)
     os.truncate(path, path.stat().st_size - 100)
     with pytest.raises(OSError, match="shard has changed"):
-        block_rows(reader, 0)
+        split_rows(reader, 0)
     with pytest.raises(ValueError, match="shard is truncated"):
         stream_rows(reader_of(path, kind))
 

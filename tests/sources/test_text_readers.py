@@ -11,7 +11,7 @@ import re
 import numpy as np
 import pyarrow as pa
 import pytest
-from reading import block_rows, stream_rows
+from reading import split_rows, stream_rows
 
 from mdpipe._readers import csv as csv_module
 from mdpipe._readers import lines, splits
@@ -33,8 +33,8 @@ def put(tmp_path):
 
 @pytest.fixture
 def cut(monkeypatch):
-    def cut(block_bytes, piece_bytes):
-        monkeypatch.setattr(splits, "SPLIT_BYTES", block_bytes)
+    def cut(split_bytes, piece_bytes):
+        monkeypatch.setattr(splits, "SPLIT_BYTES", split_bytes)
         monkeypatch.setattr(splits, "PIECE_BYTES", piece_bytes)
         monkeypatch.setattr(csv_module, "HEAD_BYTES", 8)
 
@@ -120,14 +120,14 @@ def test_limits_of_size_are_refused(put, cut, monkeypatch):
     monkeypatch.setattr(csv_module, "MAX_RECORD_BYTES", 100)
     with pytest.raises(ValueError, match="file0 has a line longer than the limit of 100"):
         stream_rows(as_text(put("x" * 500)))
-    # A later block must never take the inside of a long field for rows, unless the run ends with an error.
+    # A later split must never take the inside of a long field for rows, unless the run ends with an error.
     for length in range(22, 32):
         reader = as_csv(put('a,b\n1,2\n3,"' + "x,y\n" * length + '"\n'))
         if 3 + 4 * length <= 100:
             assert stream_rows(reader) == [("1", "2"), ("3", "x,y\n" * length)]
         else:
             with pytest.raises(ValueError, match="line 3: a quote is still open after 100 bytes"):
-                block_rows(reader, 0)
+                split_rows(reader, 0)
 
 
 def test_files_are_found_by_path_glob_or_folder(tmp_path):
@@ -236,7 +236,7 @@ def test_a_bad_csv_row_is_named_and_spoils_no_other(put, cut, row, words):
 
 
 @pytest.mark.parametrize("seed", range(12))
-def test_csv_blocks_agree_with_the_standard_library(put, cut, seed):
+def test_csv_splits_agree_with_the_standard_library(put, cut, seed):
     rng = random.Random(seed)
     alphabet = rng.choice(['ab ,"\n', ",\n", '"\n', 'abcdefgh\n"'])
     rows = [("".join(rng.choices(alphabet, k=rng.randrange(25))), "\n" * (n % 2) + ",") for n in range(25)]
@@ -247,7 +247,7 @@ def test_csv_blocks_agree_with_the_standard_library(put, cut, seed):
 
 
 @pytest.mark.parametrize("seed", range(25))
-def test_even_malformed_csv_never_depends_on_where_blocks_end(put, cut, monkeypatch, seed):
+def test_even_malformed_csv_never_depends_on_where_splits_end(put, cut, monkeypatch, seed):
     rng = random.Random(seed)
     cells = [
         "1",

@@ -48,7 +48,7 @@ def rows(dataset):
 def test_a_state_of_the_first_release_finds_its_place(tmp_path, monkeypatch, number):
     case, stored = text_states.CASES[number], json.loads(STATES.read_bytes())[number]
     if "large" not in case:
-        monkeypatch.setattr(splits, "SPLIT_BYTES", text_states.SMALL_BLOCK_BYTES)
+        monkeypatch.setattr(splits, "SPLIT_BYTES", text_states.SMALL_SPLIT_BYTES)
     dataset = text_states.pipeline(tmp_path, *case, stored["files"])
     with dataset.create_tuple_iterator(num_epochs=1, output_numpy=True) as iterator:
         iterator.load_state_dict(stored["state"])

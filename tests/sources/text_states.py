@@ -18,7 +18,7 @@ import pyarrow as pa
 import mdpipe as ds
 from mdpipe._readers import splits
 
-SMALL_BLOCK_BYTES = 200
+SMALL_SPLIT_BYTES = 200
 KINDS = {
     "txt": ("", "猫 {0}{1}\n", ds.TextFileDataset, {}),
     "csv": ("id,text\n", '{0},"é ""{0}"",\n{1}"\n', ds.CSVDataset, {"column_defaults": [0]}),
@@ -36,7 +36,7 @@ FORMS = {
     "xz": lambda text: lzma.compress(text.encode()),
     "zstd": lambda text: pa.compress(text.encode(), "zstd", asbytes=True),
 }
-# The last three are: an encoding that agrees with the mark, in two spellings, and blocks of the real size.
+# The last three are: an encoding that agrees with the mark, in two spellings, and splits of the real size.
 CASES = [
     *((kind, "every form", None) for kind in KINDS),
     ("csv", "bom", "utf-8-sig"),
@@ -72,8 +72,8 @@ def batches(iterator):
     return [batch.tolist() for (batch,) in iterator]
 
 
-def record(kind, form, encoding, real_block_bytes):
-    splits.SPLIT_BYTES = real_block_bytes if form == "large" else SMALL_BLOCK_BYTES
+def record(kind, form, encoding, real_split_bytes):
+    splits.SPLIT_BYTES = real_split_bytes if form == "large" else SMALL_SPLIT_BYTES
     files = small_files(kind, form)
     with tempfile.TemporaryDirectory() as folder:
         dataset = pipeline(Path(folder), kind, form, encoding, files)
