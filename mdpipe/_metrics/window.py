@@ -47,6 +47,11 @@ class OpWindow:
     function_s: tuple[float, ...] = ()  # the time in each, on a sample of rows: only their ratios count
     includes: tuple[str, ...] = ()  # remote ops that have no pool, and run inside this one
 
+    @property
+    def in_flight(self) -> int:
+        """The calls that its pool may have in flight."""
+        return self.workers * self.concurrency
+
 
 @dataclass(frozen=True)
 class Window:

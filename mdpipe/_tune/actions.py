@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from typing import Final, Literal
 
@@ -10,9 +11,30 @@ WORKERS: Final = "num_parallel_workers"
 DEPTH: Final = "prefetch_size"
 CONCURRENCY: Final = "concurrency"
 MAX_DEPTH = 128
+MAX_CONCURRENCY = 1024  # that a tuner gives a worker
 
 Key = tuple[str, Setting]  # an op's name, and one of its settings
 Settings = dict[Key, int]
+
+
+@dataclass(frozen=True)
+class Bound:
+    """What a checked move taught about one setting, and the conditions under which it did.
+
+    A bound on `concurrency` is on the calls in flight in all of the op's workers together.
+    """
+
+    low: int = 1
+    high: int | None = None
+    lane_s: float | None = None  # the op's cost then; None until the next measurement
+    rate: float = 0.0
+    until_s: float = math.inf
+    knee: bool = False  # `high` saturates a service, so a retry adds little
+    retry: bool = False  # `high` is that retry
+
+    def clamp(self, wanted: int) -> int:
+        wanted = max(wanted, self.low)
+        return min(wanted, self.high or wanted)
 
 
 @dataclass(frozen=True)

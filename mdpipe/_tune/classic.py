@@ -7,12 +7,13 @@ from dataclasses import dataclass, replace
 
 from mdpipe._metrics.window import Budget, OpWindow, Window, merge
 from mdpipe._tune import gauges
-from mdpipe._tune.actions import DEPTH, MAX_DEPTH, WORKERS, Action
+from mdpipe._tune.actions import CONCURRENCY, DEPTH, MAX_DEPTH, WORKERS, Action
 
 HIGH_CPU = 0.75
 LOW_INPUT = 0.5
 WORKER_STEP = 2
 DEPTH_STEP = 4
+MOST_CONCURRENCY = 128  # these rules never check a change, so they would not notice a saturated service
 TOLERATED_FALL = 0.02
 
 
@@ -50,7 +51,14 @@ def _speed_up(state: ClassicState, epoch: Window, budget: Budget) -> tuple[Class
     free_bytes = budget.memory_bytes - sum(gauges.op_bytes(op, op.workers, op.depth) for op in epoch.ops)
     free_processes = budget.processes - gauges.local_workers(epoch)
     for op in epoch.ops:
-        if reason := _why_more_workers(op, epoch):
+        reason = _why_more_workers(op, epoch)
+        waits = op.tunes_concurrency and gauges.worker_cpu(op, epoch) < gauges.LOW_CPU
+        longer = op.slot_bytes * (op.depth + op.workers)  # its chunks double too
+        if reason and waits and op.concurrency < MOST_CONCURRENCY and longer <= free_bytes:
+            doubled = min(2 * op.concurrency, MOST_CONCURRENCY)
+            actions.append(Action(op.name, CONCURRENCY, op.concurrency, doubled, reason))
+            free_bytes -= longer
+        elif reason:
             cores = math.ceil(budget.remote_cores if op.remote else budget.cores)
             each = gauges.op_bytes(op, 1, 0)
             room = {

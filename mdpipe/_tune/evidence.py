@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from mdpipe._metrics.window import OpWindow, Window, merge
 from mdpipe._tune import gauges
-from mdpipe._tune.actions import DEPTH, WORKERS, Settings
+from mdpipe._tune.actions import CONCURRENCY, DEPTH, WORKERS, Settings
+from mdpipe._tune.footprint import Footprints
 
 _MAX_SAMPLES = 256
 _KEPT_S = 6.0
@@ -29,13 +30,14 @@ class Evidence:
     unsettled: bool = True  # the next sample is a transient
     settled_s: float = 0.0  # until then, chunks that began under other settings may finish
     epoch_samples: int = 0
+    footprints: Footprints = field(default_factory=Footprints)
 
     def add(self, window: Window, whole_epoch: bool = False) -> Evidence:
         """With one more window. Old samples age out, later where the `whole_epoch` is to be judged."""
         settings = settings_of(window)
         now = self if settings == self.settings else self.restarted(settings)
         run = merge([self.run, window]) if self.run else window
-        now = replace(now, run=run)
+        now = replace(now, run=run, footprints=self.footprints.add(window))
         warming = any(op.starting or _warms_up(op, whole) for op, whole in zip(window.ops, run.ops))
         if warming or window.start_s + window.duration_s < now.settled_s:
             return replace(now, partial=None, unsettled=True, epoch_samples=now.epoch_samples + 1)
@@ -82,6 +84,8 @@ def settings_of(window: Window) -> Settings:
     settings: Settings = {}
     for op in window.ops:
         settings[op.name, WORKERS], settings[op.name, DEPTH] = op.workers, op.depth
+        if op.may_overlap:
+            settings[op.name, CONCURRENCY] = op.concurrency
     return settings
 
 

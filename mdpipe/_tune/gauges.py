@@ -8,6 +8,9 @@ from mdpipe._metrics.window import OpWindow, Window
 UTILIZATION_THRESHOLD = 0.75
 SLOW_GAP = 0.35
 LOW_CPU = 0.35
+BUSY_POOL = 0.8
+FULL_MACHINE = 0.93  # of the cores
+CHUNK_BYTES = 16 << 20  # a chunk is not made longer than this for speed
 DATA_BOUND_WAIT = 0.05  # the share of its time that the trainer must wait for the verdict to be data
 
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from mdpipe._metrics.window import Budget, Window, merge
-from mdpipe._tune import gauges, moves, sizing, trials
+from mdpipe._tune import gauges, knee, moves, sizing, trials
 from mdpipe._tune.actions import Action, Settings
 from mdpipe._tune.costs import Costs, measure
 from mdpipe._tune.evidence import Evidence, settings_of
@@ -15,6 +15,7 @@ from mdpipe._tune.trials import Lessons, Trial
 _JUDGE_EVERY_S = 0.5
 _GROSS_SUPPLY = 0.7  # a shortfall that needs little evidence
 _SLIGHT_DRIFT = 1.12
+_CUT_AHEAD_S = 0.5  # a cut takes time, and growing workers do not wait for it
 
 
 @dataclass(frozen=True)
@@ -31,10 +32,10 @@ class ModelState:
 
 def decide(state: ModelState, window: Window, budget: Budget) -> tuple[ModelState, list[Action]]:
     state = watch(state, window)
-    if state.between_epochs and not window.epoch_end:
-        return state, []
     state, actions = fit(state, budget)
-    return (state, actions) if actions else _judge(state, window, budget)
+    if actions or (state.between_epochs and not window.epoch_end):
+        return state, actions
+    return _judge(state, window, budget)
 
 
 def watch(state: ModelState, window: Window) -> ModelState:
@@ -49,7 +50,13 @@ def fit(state: ModelState, budget: Budget) -> tuple[ModelState, list[Action]]:
     run = state.evidence.run
     if run is None or state.evidence.settings != settings_of(run):
         return state, []
-    full = sum(gauges.op_bytes(op, op.workers, op.depth) for op in run.ops)
+    soon = state.evidence.footprints.growth(_CUT_AHEAD_S)
+    full = sum(
+        gauges.op_bytes(
+            replace(op, worker_bytes=op.worker_bytes + soon.get(op.name, 0)), op.workers, op.depth
+        )
+        for op in run.ops
+    )
     if gauges.local_workers(run) > budget.processes:
         reason = f"the budget allows {budget.processes} workers in all"
     elif max(full, gauges.held_bytes(run)) > budget.memory_bytes:
@@ -79,11 +86,17 @@ def latest_costs(state: ModelState, budget: Budget) -> Costs | None:
     if run is None or window is None:
         return None
     ops = tuple(
-        replace(op, workers=now.workers, depth=now.depth, worker_bytes=now.worker_bytes)
+        replace(
+            op,
+            workers=now.workers,
+            depth=now.depth,
+            concurrency=now.concurrency,
+            worker_bytes=now.worker_bytes,
+        )
         for op, now in zip(window.ops, run.ops)
     )
-    costs = measure(window, run, budget)
-    current = tuple(replace(cost, op=op) for cost, op in zip(costs.ops, ops))
+    costs = measure(window, run, budget, state.evidence.footprints.expected())
+    current = tuple(replace(cost, op=op).at(op.concurrency) for cost, op in zip(costs.ops, ops))
     stale = settings_of(window) != state.evidence.settings
     return replace(costs, window=replace(window, ops=ops), ops=current, stale=stale)
 
@@ -98,17 +111,18 @@ def _judge(state: ModelState, window: Window, budget: Budget) -> tuple[ModelStat
     if not _enough(samples, strictness):
         return state, []
     solid, ample = _solid(samples, strictness), _solid(samples, 2 * strictness)
-    costs = measure(merge(samples), run, budget)
+    grown = state.evidence.footprints.expected()
+    costs = measure(merge(samples), run, budget, grown)
     state = replace(state, costs=costs, judged_s=now_s)
 
     if trial := state.trial:
         if trial.kind == "probe":  # its gain is small, and deeper rings take cores while they fill
             if not ample:
                 return state, []
-            costs = measure(merge(samples[len(samples) // 3 :]), run, budget)
-        if not solid and not trials.plainly_paid(trial, costs):
+            costs = measure(merge(samples[len(samples) // 3 :]), run, budget, grown)
+        if (not solid and not trials.plainly_paid(trial, costs)) or not trials.timed(trial, costs):
             return state, []
-        lessons, actions, next_trial = trials.check(trial, costs, state.lessons)
+        lessons, actions, next_trial = trials.check(trial, costs, state.lessons, _waits_often(samples))
         state = replace(state, lessons=lessons, trial=None)
         if actions and sizing.fits(costs, budget, {**settings_of(window), **_targets(actions)}):
             return moved(state, actions, next_trial), actions
@@ -122,7 +136,7 @@ def _judge(state: ModelState, window: Window, budget: Budget) -> tuple[ModelStat
     late = _tail(samples, len(samples) // 3 if state.between_epochs else 1)
     if not state.doubted and len(late) < len(samples):
         early_costs = measure(merge(samples[: -len(late)]), run, budget)
-        late_costs = measure(merge(late), run, budget)
+        late_costs = measure(merge(late), run, budget, grown)
         if state.between_epochs and trials.drifted(early_costs, late_costs):
             actions, trial = _propose(late_costs, budget, state, solid, ample)
         elif not state.between_epochs and trials.drifted(early_costs, late_costs, factor=_SLIGHT_DRIFT):
@@ -135,7 +149,7 @@ def _propose(
     costs: Costs, budget: Budget, state: ModelState, solid: bool, ample: bool
 ) -> tuple[list[Action], Trial | None]:
     bounds, settled = state.lessons.bounds, state.settled
-    plan = sizing.plan(costs, budget, bounds)
+    plan = sizing.plan(costs, budget, bounds, knee.stepwise(costs, bounds))
     if budget.strict_cores and costs.cores_used > 1.03 * budget.cores:
         reason = f"the job uses {costs.cores_used:.1f} cores, and the budget is {budget.cores:.3g}"
         if actions := moves.squeeze(costs, plan.settings, reason):
@@ -158,6 +172,11 @@ def moved(state: ModelState, actions: list[Action], trial: Trial | None = None) 
         return state
     evidence = state.evidence.restarted({**(state.evidence.settings or {}), **_targets(actions)})
     return replace(state, evidence=evidence, trial=trial, doubted=False, settled=False, judged_s=0.0)
+
+
+def _waits_often(samples: Sequence[Window]) -> bool:
+    """Whether the trainer waited throughout, and not only in a hiccup or two."""
+    return sum(gauges.wait_share(each) > moves.NOTICED_WAIT for each in samples) > len(samples) / 4
 
 
 def _targets(actions: Sequence[Action]) -> Settings:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 
 from mdpipe._metrics.window import Budget
 from mdpipe._tune import gauges, sizing
-from mdpipe._tune.actions import DEPTH, WORKERS, Action, Key, Settings
+from mdpipe._tune.actions import CONCURRENCY, DEPTH, WORKERS, Action, Key, Settings
 from mdpipe._tune.costs import Costs, OpCost
 from mdpipe._tune.evidence import settings_of
 from mdpipe._tune.sizing import Bound, Target
@@ -17,7 +17,6 @@ _KEPT_SURPLUS = 1.18  # on top of the headroom, so that noise does not cut a poo
 _STRETCHED_SURPLUS = 1.4
 _KEPT_DEPTH = 1.4
 _SETTLED_MARGIN = 1.1  # or noise would in time carry a pool that is near the line over it
-BUSY_POOL = 0.8
 _NEVER_IDLE = 0.97
 _NEAR_LIMIT = 0.95
 _AT_LIMIT = 0.97
@@ -26,7 +25,15 @@ _DEPTH_FACTOR = 3
 
 def supply(plan: Target, settings: Settings) -> float:
     """The share of its need that the worst-served pool gets."""
-    return min(min(1.0, settings[name, WORKERS] / need) if need else 1.0 for name, need in plan.needs.items())
+    return min(_supply(name, plan, settings) for name in plan.needs)
+
+
+def _supply(name: str, plan: Target, settings: Settings) -> float:
+    workers = settings[name, WORKERS]
+    shares = [1.0, workers / (plan.needs[name] or 1.0)]
+    if calls := plan.in_flight.get(name):
+        shares.append(workers * settings[name, CONCURRENCY] / calls)
+    return min(shares)
 
 
 def resize(costs: Costs, budget: Budget, plan: Target, settled: bool) -> list[Action]:
@@ -38,13 +45,18 @@ def resize(costs: Costs, budget: Budget, plan: Target, settled: bool) -> list[Ac
         return []
     calm = {key: max(now[key], value) if key[1] == DEPTH else value for key, value in plan.settings.items()}
     if plan.limit.cause != "cores":  # where cores run out, a pool that keeps too many takes them from others
-        calm.update(
-            {key: now[key] for key in now if calm[key] < now[key] and not _surplus(key[0], costs, plan)}
-        )
+        for cost in costs.ops:
+            name = cost.op.name
+            if cost.op.tunes_concurrency:
+                keeps = _supply(name, plan, now) >= _supply(name, plan, calm)
+            else:
+                keeps = calm[name, WORKERS] < now[name, WORKERS]
+            if keeps and not _surplus(cost, plan):
+                calm.update({key: now[key] for key in now if key[0] == name and key[1] != DEPTH})
     target = calm if sizing.fits(costs, budget, calm) else plan.settings
 
     def why(cost: OpCost, key: Key) -> str:
-        if key[1] == WORKERS:
+        if key[1] != DEPTH:
             return _sizing_reason(cost, plan)
         return "its results come in bursts" if target[key] > now[key] else "its memory buys more as workers"
 
@@ -56,12 +68,18 @@ def give_back(costs: Costs, plan: Target, settled: bool) -> list[Action]:
     now, fed = settings_of(costs.window), costs.waited < NOTICED_WAIT
     margin = _SETTLED_MARGIN if settled else 1.0
 
-    def spare(key: Key, value: int) -> bool:
-        if key[1] == DEPTH:
-            return fed and now[key] > _KEPT_DEPTH * value * margin + 2 * settled
-        return _surplus(key[0], costs, plan, margin)
-
-    target = {key: value for key, value in plan.settings.items() if value < now[key] and spare(key, value)}
+    target: Settings = {}
+    for cost in costs.ops:
+        op = cost.op
+        depth, workers = plan.settings[op.name, DEPTH], min(op.workers, plan.settings[op.name, WORKERS])
+        if fed and op.depth > _KEPT_DEPTH * depth * margin + 2 * settled:
+            target[op.name, DEPTH] = depth
+        if not _surplus(cost, plan, margin):
+            continue
+        target[op.name, WORKERS] = workers
+        if op.tunes_concurrency:
+            planned = plan.settings[op.name, WORKERS] * plan.settings[op.name, CONCURRENCY]
+            target[op.name, CONCURRENCY] = max(1, min(op.in_flight, planned) // workers)
 
     def why(cost: OpCost, key: Key) -> str:
         if key[1] == DEPTH:
@@ -75,7 +93,7 @@ def probe(costs: Costs, budget: Budget, plan: Target, bounds: Mapping[Key, Bound
     """Try more than the costs call for, when the trainer waits though no limit has been reached."""
     top = plan.limit
     near = 1 - NOTICED_WAIT if top.cause == "trainer" else _NEAR_LIMIT
-    if costs.rate > near * top.rate or costs.cores_used > sizing.FULL_MACHINE * budget.cores:
+    if costs.rate > near * top.rate or costs.cores_used > gauges.FULL_MACHINE * budget.cores:
         return []
     if budget.strict_cores and top.cause == "cores":
         return []
@@ -83,7 +101,12 @@ def probe(costs: Costs, budget: Budget, plan: Target, bounds: Mapping[Key, Bound
     deeper: Settings = {}
     for cost in costs.ops:
         op = cost.op
-        if cost.warm and cost.load > BUSY_POOL and not sizing.congested(cost, budget):
+        if (
+            cost.warm
+            and cost.load > gauges.BUSY_POOL
+            and not cost.congested(budget)
+            and not op.tunes_concurrency
+        ):
             wanted = math.ceil(op.workers * min(2.0, top.rate / costs.rate) * 1.05)
             if not cost.waits and not op.remote:
                 wanted = min(wanted, math.ceil(budget.cores) + 1)
@@ -115,14 +138,24 @@ def squeeze(costs: Costs, most: Settings, reason: str) -> list[Action]:
     return _actions(costs, {key: min(now[key], most[key]) for key in now}, lambda *_: reason)
 
 
-def _surplus(name: str, costs: Costs, plan: Target, margin: float = 1.0) -> bool:
-    cost, need = next(cost for cost in costs.ops if cost.op.name == name), plan.needs[name]
+def _surplus(cost: OpCost, plan: Target, margin: float = 1.0) -> bool:
+    op, need = cost.op, plan.needs[cost.op.name]
+    if op.tunes_concurrency:
+        calls = plan.in_flight[op.name] * _KEPT_SURPLUS * margin
+        workers = max(math.ceil(need * _KEPT_SURPLUS * margin), plan.settings[op.name, WORKERS])
+        return op.concurrency > math.ceil(calls / op.workers) or op.workers > workers
     # On a full machine a pool is busier than its costs imply.
     busy = min(cost.load * cost.op.workers * sizing.HEADROOM, need * _STRETCHED_SURPLUS)
     return cost.op.workers > math.ceil(max(need * _KEPT_SURPLUS, busy) * margin)
 
 
 def _sizing_reason(cost: OpCost, plan: Target) -> str:
+    if cost.op.tunes_concurrency:
+        calls = plan.limit.rate * cost.rows_per_step * cost.calls_per_row
+        return (
+            f"a call takes {1000 * cost.call_s:.3g} ms, with {1000 * cost.cpu_s / cost.calls_per_row:.3g} ms "
+            f"of CPU time, and {calls:,.0f} a second can be used"
+        )
     unit = "batch" if cost.op.batches else "row"
     row_ms = 1000 * (cost.cpu_s + cost.wait_s)
     return (

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from mdpipe._metrics.window import Budget
-from mdpipe._tune import gauges
-from mdpipe._tune.actions import DEPTH, MAX_DEPTH, WORKERS, Key, Settings
+from mdpipe._tune import gauges, overlap
+from mdpipe._tune.actions import CONCURRENCY, DEPTH, MAX_DEPTH, WORKERS, Key, Settings
+from mdpipe._tune.actions import Bound as Bound
 from mdpipe._tune.costs import Costs, OpCost
 from mdpipe._tune.evidence import settings_of
 
@@ -20,7 +21,6 @@ _MEMORY_FILL = 0.95
 _MAX_RATE = 1e7
 _MAX_CATCH_UP = 1.5
 _SELDOM_IDLE = 0.93
-FULL_MACHINE = 0.93  # of the cores
 _CUSHION = 2  # a ring holds this many of the pipeline's largest bursts
 _MAX_CUSHION = 3  # times the depth that the op's own pool calls for
 _CUSHION_MEMORY = 0.2  # of the budget, for all rings
@@ -28,17 +28,6 @@ _LARGE_SLOT_BYTES = 16 * 2**20
 _MAX_CUSHION_BYTES = 256 << 20  # a ring
 
 Cause = Literal["trainer", "cores", "remote cores", "memory", "processes", "sequential", "capped", "no gain"]
-
-
-@dataclass(frozen=True)
-class Bound:
-    """What a checked move taught about one setting, and the conditions under which it did."""
-
-    low: int = 1
-    high: int | None = None
-    step_s: float | None = None  # the op's cost then; None until the next measurement
-    rate: float = 0.0
-    until_s: float = math.inf
 
 
 @dataclass(frozen=True)
@@ -53,6 +42,7 @@ class Target:
     settings: Settings
     limit: Limit
     needs: Mapping[str, float]  # workers, with headroom and before rounding
+    in_flight: Mapping[str, float] = field(default_factory=dict)  # the calls needed, where those are tuned
 
 
 def limit(costs: Costs, budget: Budget, bounds: Mapping[Key, Bound]) -> Limit:
@@ -71,15 +61,22 @@ def limit(costs: Costs, budget: Budget, bounds: Mapping[Key, Bound]) -> Limit:
             (op.max_workers, "capped"),
             (learnt, "no gain"),
         )
-        if cost.warm:
-            limits += [Limit(_rate(n, cost.step_s * cost.activity), why, op.name) for n, why in most if n]
+        if not cost.warm:
+            continue
+        best = cost.at(overlap.most_concurrency(cost)) if op.tunes_concurrency else cost
+        limits += [Limit(_rate(n, best.step_s * cost.activity), why, op.name) for n, why in most if n]
+        if op.tunes_concurrency and (knee := bounds.get((op.name, CONCURRENCY), Bound()).high):
+            limits.append(Limit(_rate(knee, cost.lane_s * cost.activity), "no gain", op.name))
     return min(limits, key=lambda each: each.rate)
 
 
-def plan(costs: Costs, budget: Budget, bounds: Mapping[Key, Bound]) -> Target:
-    top = limit(costs, budget, bounds)
+def plan(
+    costs: Costs, budget: Budget, bounds: Mapping[Key, Bound], steps: Mapping[Key, Bound] | None = None
+) -> Target:
+    """`steps` are tighter bounds for the next move alone, which do not lower the rate that is aimed at."""
+    top, bounds = limit(costs, budget, bounds), steps or bounds
     best = _plan_for(costs, budget, bounds, top)
-    for each in (_cushioned(costs, budget, bounds, best), best):
+    for each in (_cushioned(costs.under(best.settings), budget, bounds, best), best):
         if fits(costs, budget, each.settings, _MEMORY_FILL):
             return each
     # Depth is given up before speed, and learnt floors before the budget.
@@ -95,9 +92,9 @@ def plan(costs: Costs, budget: Budget, bounds: Mapping[Key, Bound]) -> Target:
     over = _plan_for(costs, budget, ceilings, top, high).settings
     cause: Cause = "processes" if processes(costs, over) > budget.processes else "memory"
     best = _plan_for(costs, budget, ceilings, top, low)
-    deeper = {key: BASE_DEPTH if key[1] == DEPTH else value for key, value in best.settings.items()}
+    deeper = {**best.settings, **{(cost.op.name, DEPTH): BASE_DEPTH for cost in costs.ops}}
     settings = deeper if fits(costs, budget, deeper, _MEMORY_FILL) else best.settings
-    return Target(settings, Limit(min(top.rate, capacity(costs, settings)), cause), best.needs)
+    return replace(best, settings=settings, limit=Limit(min(top.rate, capacity(costs, settings)), cause))
 
 
 def cut(costs: Costs, budget: Budget) -> Settings:
@@ -109,6 +106,12 @@ def cut(costs: Costs, budget: Budget) -> Settings:
             settings[op.name, WORKERS] = max(op.min_workers, int(op.workers * min(1.0, part)))
             depth = max(min(op.depth, BASE_DEPTH), int(op.depth * (part - 1)))
             settings[op.name, DEPTH] = depth if part >= 1 else 1 if short_of_memory else op.depth
+            if op.may_overlap:  # once the pool is at its least, only fewer calls make its chunks smaller
+                kept = min(1.0, part * op.workers / op.min_workers)
+                shrinks = op.tunes_concurrency and short_of_memory
+                settings[op.name, CONCURRENCY] = (
+                    math.ceil(op.concurrency * kept) or 1 if shrinks else op.concurrency
+                )
         return settings
 
     short_of_memory = memory(costs, settings_of(costs.window)) > budget.memory_bytes * _MEMORY_FILL
@@ -130,19 +133,18 @@ def fits(costs: Costs, budget: Budget, settings: Settings, fill: float = 1.0) ->
 
 
 def memory(costs: Costs, settings: Settings) -> float:
-    return sum(c.bytes(settings[c.op.name, WORKERS], settings[c.op.name, DEPTH]) for c in costs.ops)
+    ops = costs.under(settings).ops
+    return sum(c.bytes(settings[c.op.name, WORKERS], settings[c.op.name, DEPTH]) for c in ops)
 
 
 def capacity(costs: Costs, settings: Settings) -> float:
     """The steps a second of the slowest pool, given free cores."""
-    return min(_rate(settings[c.op.name, WORKERS], c.step_s * c.activity) for c in costs.ops)
+    return min(_rate(settings[c.op.name, WORKERS], c.step_s * c.activity) for c in costs.under(settings).ops)
 
 
 def allowed(cost: OpCost, key: Key, wanted: int, bounds: Mapping[Key, Bound]) -> int:
     """The value nearest to `wanted` that the user, the op's nature and earlier checks allow."""
-    bound = bounds.get(key, Bound())
-    wanted = max(wanted, bound.low)
-    wanted = min(wanted, bound.high or wanted)
+    wanted = bounds.get(key, Bound()).clamp(wanted)
     if key[1] == DEPTH:
         return min(wanted, MAX_DEPTH)
     return gauges.worker_range(cost.op, wanted)[1]
@@ -152,20 +154,30 @@ def _plan_for(
     costs: Costs, budget: Budget, bounds: Mapping[Key, Bound], top: Limit, part: float = 1.0
 ) -> Target:
     settings: Settings = {}
-    needs = {cost.op.name: part * _need(cost, costs, budget, top.rate) for cost in costs.ops}
+    needs, in_flight = {}, {}
     for cost in costs.ops:
-        key: Key = (cost.op.name, WORKERS)
-        settings[key] = allowed(cost, key, max(1, math.ceil(needs[cost.op.name] * _ROUNDING)), bounds)
+        name = cost.op.name
+        if cost.op.tunes_concurrency:
+            size = overlap.size(cost, costs, budget, bounds, top.rate, part)
+            settings[name, WORKERS], settings[name, CONCURRENCY], needs[name], in_flight[name] = size
+            continue
+        needs[name] = part * _need(cost, costs, budget, top.rate)
+        key: Key = (name, WORKERS)
+        settings[key] = allowed(cost, key, max(1, math.ceil(needs[name] * _ROUNDING)), bounds)
+        if cost.op.may_overlap:
+            settings[name, CONCURRENCY] = cost.op.concurrency
+    costs = costs.under(settings)
     for cost in costs.ops:
         key = (cost.op.name, DEPTH)
         settings[key] = allowed(cost, key, _depth(cost, costs, settings), bounds)
-    planned = Target(settings, top, needs)
+    planned = Target(settings, top, needs, in_flight)
     return _throttled(costs, planned) if budget.strict_cores and top.cause == "cores" else planned
 
 
 def _need(cost: OpCost, costs: Costs, budget: Budget, rate: float) -> float:
     if not cost.step_s:
         return cost.op.workers  # nothing is known of it
+    cost = replace(cost, cpu_s=cost.held_s, worker_cores=1.0)
     # Spare workers add speed to computing only where there are spare cores.
     spare = gauges.ratio(budget.cores, rate * costs.step_cpu_s)
     cpu_s = cost.cpu_s * (HEADROOM if cost.op.remote else min(HEADROOM, max(1.0, spare)))
@@ -177,17 +189,16 @@ def _need(cost: OpCost, costs: Costs, budget: Budget, rate: float) -> float:
         cpu_s += cost.cpu_s * cost.wait_s / (cost.cpu_s + cost.wait_s) / max(1.0, spare) ** 3
     # Waking late lengthens a wait. Counting all delay would answer a full machine with yet more workers.
     wait_s = (cost.wait_s + min(cost.delay_s, cost.wait_s / 4)) * HEADROOM
-    if cost.load > _SELDOM_IDLE and not cost.waits and costs.cores_used < FULL_MACHINE * budget.cores:
+    if cost.load > _SELDOM_IDLE and not cost.waits and costs.cores_used < gauges.FULL_MACHINE * budget.cores:
         # Other pools' bursts keep it from a core, and it has no worker to catch up with between them.
         cpu_s = max(cpu_s, cost.cpu_s + min(cost.delay_s, cost.cpu_s))
     need = rate * cost.rows_per_step * (cpu_s + wait_s)
-    grows = cost.warm and cost.activity and not congested(cost, budget)
+    grows = cost.warm and cost.activity and not cost.congested(budget)
     return need if grows else min(need, cost.op.workers)
 
 
 def congested(cost: OpCost, budget: Budget) -> bool:
-    """Whether a pool has an actor for each of the cluster's cores, and they queue, there or on the way."""
-    return cost.op.remote and cost.starved and cost.op.workers >= budget.remote_cores
+    return cost.congested(budget)
 
 
 def _depth(cost: OpCost, costs: Costs, settings: Settings) -> int:

@@ -7,17 +7,22 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from mdpipe._tune.actions import DEPTH, WORKERS, Action, Key
+from mdpipe._tune import knee, overlap
+from mdpipe._tune.actions import CONCURRENCY, DEPTH, WORKERS, Action, Bound, Key
 from mdpipe._tune.costs import Costs, OpCost, differs
 from mdpipe._tune.evidence import settings_of
-from mdpipe._tune.moves import BUSY_POOL, NOTICED_WAIT
-from mdpipe._tune.sizing import HEADROOM, Bound
+from mdpipe._tune.gauges import BUSY_POOL
+from mdpipe._tune.moves import NOTICED_WAIT
+from mdpipe._tune.sizing import HEADROOM
 
 _FIRST_RETRY_S = 30.0
 _LAST_RETRY_S = 3600.0
 _DOUBLING_S = 2.0
 _GROSS_GAIN = 0.3
-_CONGESTED = 1.25
+_SATURATED = 1.5  # a waiting row that is this much slower in a larger pool needs no other evidence
+_KNEE_RETRY = 1.2
+_KEPT_RATE = 0.9
+_FULL_POOL = 0.7
 
 
 @dataclass(frozen=True)
@@ -32,33 +37,47 @@ class Trial:
 class Lessons:
     bounds: Mapping[Key, Bound] = field(default_factory=dict)
     failures: int = 0  # each makes the next retry later
+    unqueued: frozenset[str] = frozenset()  # ops that were seen to give less with fewer calls in flight
 
     def current(self, costs: Costs) -> Lessons:
         """Without the bounds that were learnt under other conditions."""
         now_s, by_name = _end_s(costs), _by_name(costs)
-        kept = {}
+        kept, unqueued = {}, self.unqueued
         for key, bound in self.bounds.items():
             cost = by_name[key[0]]
-            if bound.step_s is None:
-                kept[key] = replace(bound, step_s=cost.step_s)
+            if bound.lane_s is None:
+                kept[key] = replace(bound, lane_s=cost.lane_s)
                 continue
-            changed = cost.load > 0.3 and differs(bound.step_s, cost.step_s, 1.4)
-            if changed or costs.rate < 0.7 * bound.rate:
+            changed = cost.load > 0.3 and differs(bound.lane_s, cost.lane_s, 1.4)
+            if changed:
+                unqueued -= {cost.op.name}
+            if (changed and not bound.knee) or costs.rate < 0.7 * bound.rate:
                 continue
-            if now_s < bound.until_s:
+            value = cost.op.in_flight if key[1] == CONCURRENCY else settings_of(costs.window)[key]
+            rounding = cost.op.workers if key[1] == CONCURRENCY else 1
+            if now_s < bound.until_s and not changed:
                 kept[key] = bound
-            elif bound.high and settings_of(costs.window)[key] >= bound.high:
-                # A retry only doubles, to spare a service that may still be at its limit.
-                kept[key] = replace(bound, high=2 * bound.high, until_s=now_s + _DOUBLING_S)
-        return replace(self, bounds=kept)
+            elif bound.high and value + rounding > bound.high:
+                # A retry adds little, to spare a service that may still be at its limit.
+                high = max(value + rounding, int(value * _KNEE_RETRY)) if bound.knee else 2 * bound.high
+                kept[key] = replace(
+                    bound,
+                    high=high,
+                    lane_s=cost.lane_s,
+                    until_s=now_s + _DOUBLING_S,
+                    knee=False,
+                    retry=bound.knee,
+                )
+        return replace(self, bounds=kept, unqueued=unqueued)
 
     def with_bounds(self, bounds: Mapping[Key, Bound]) -> Lessons:
         return replace(self, bounds={**self.bounds, **bounds})
 
     def with_ceilings(self, highs: Mapping[Key, int], costs: Costs) -> Lessons:
         until_s = _end_s(costs) + min(_LAST_RETRY_S, _FIRST_RETRY_S * 4 ** min(self.failures, 8))
+        knees = {knee.key_of(cost) for cost in costs.ops if cost.waits or cost.op.tunes_concurrency}
         bounds = {
-            key: Bound(min(high, self.bounds.get(key, Bound()).low), high, until_s=until_s)
+            key: Bound(min(high, self.bounds.get(key, Bound()).low), high, until_s=until_s, knee=key in knees)
             for key, high in highs.items()
         }
         return replace(self.with_bounds(bounds), failures=self.failures + 1)
@@ -72,7 +91,7 @@ def drifted(
         return True
     return any(
         max(old.load, new.load) > 0.5
-        and differs(old.step_s * old.activity, new.step_s * new.activity, factor)
+        and differs(old.lane_s * old.activity, new.lane_s * new.activity, factor)
         for old, new in zip(before.ops, after.ops)
         if old.op.name not in apart_from
     )
@@ -80,36 +99,53 @@ def drifted(
 
 def plainly_paid(trial: Trial, costs: Costs) -> bool:
     """Whether a little evidence settles it: a large gain was predicted and came, and no row got slower."""
+    pairs = list(zip(trial.before.ops, costs.ops))
     slowed = any(
-        new.step_s > old.step_s * _CONGESTED and old.load > 0.5
-        for old, new in zip(trial.before.ops, costs.ops)
+        knee.passed(old, new, costs)
+        if new.op.tunes_concurrency
+        else new.step_s > old.step_s * knee.SLOWER and old.load > 0.5
+        for old, new in pairs
     )
-    return min(trial.gain, costs.rate / trial.before.rate - 1) > _GROSS_GAIN and not slowed
+    gains = [knee.gain(old, new) - 1 for old, new in _widened(trial, costs)]
+    return min(trial.gain, *gains or [costs.rate / trial.before.rate - 1]) > _GROSS_GAIN and not slowed
 
 
-def check(trial: Trial, costs: Costs, lessons: Lessons) -> tuple[Lessons, list[Action], Trial | None]:
+def timed(trial: Trial, costs: Costs) -> bool:
+    """Whether each worker whose `concurrency` was changed has finished a task since."""
+    changed = {action.op for action in trial.actions if action.setting == CONCURRENCY}
+    return all(cost.op.chunks >= cost.op.workers for cost in costs.ops if cost.op.name in changed)
+
+
+def check(
+    trial: Trial, costs: Costs, lessons: Lessons, waits_often: bool = True
+) -> tuple[Lessons, list[Action], Trial | None]:
     """What was learnt, the correction if one is due, and the trial of that correction if it needs one."""
     before = trial.before
     gained = costs.rate / before.rate - 1
     if trial.kind == "knee":
         return _check_knee(trial, costs, lessons)
     if trial.kind == "give back":
-        return _check_cut(trial, costs, lessons, gained)
-    grown = [action for action in trial.actions if action.new > action.old]
-    if drifted(before, costs, frozenset(action.op for action in grown if action.setting == WORKERS)):
+        return _check_cut(trial, costs, lessons, gained, waits_often)
+    if widened := _widened(trial, costs):
+        return _check_calls(widened, costs, lessons)
+    old, new = _by_name(before), _by_name(costs)
+    grown = [action for action in trial.actions if action.new > action.old and action.setting != CONCURRENCY]
+    names = frozenset(action.op for action in grown if action.setting == WORKERS)
+    saturated = any(_saturated(old[name], new[name]) for name in names)
+    if not saturated and drifted(before, costs, names):
         return lessons, [], None
-    if trial.kind == "resize" and _crowded_out(before, costs):
-        return lessons, [], None
-    pools = [_by_name(costs)[action.op] for action in grown if action.setting == WORKERS]
-    if trial.kind == "resize" and gained > 0 and all(pool.load < BUSY_POOL for pool in pools):
-        return lessons, [], None  # the pools keep up now, so what is left is jitter, which a probe meets
+    if trial.kind == "resize" and not saturated:
+        if _crowded_out(before, costs):
+            return lessons, [], None
+        if gained > 0 and all(new[name].load < BUSY_POOL for name in names):
+            return lessons, [], None  # the pools keep up now, so what is left is jitter, which a probe meets
     waits_less = costs.waited < 0.7 * before.waited and gained > -0.03
-    if not waits_less and gained < max(0.02, min(0.15, trial.gain / 4)):
+    if not waits_less and gained < (0.04 if saturated else max(0.02, min(0.15, trial.gain / 4))):
         blamed = [action for action in grown if trial.kind == "probe" or action.setting == WORKERS]
         highs = {(action.op, action.setting): action.old for action in blamed}
         reason = f"the last change did not pay: from {before.rate:.1f} to {costs.rate:.1f} steps a second"
         return lessons.with_ceilings(highs, costs), _undone(trial, reason), None
-    if trial.kind == "probe":
+    if trial.kind == "probe" and not saturated:
         return (
             lessons.with_bounds({(a.op, a.setting): Bound(a.new, rate=costs.rate) for a in grown}),
             [],
@@ -119,6 +155,43 @@ def check(trial: Trial, costs: Costs, lessons: Lessons) -> tuple[Lessons, list[A
         highs = {(cut.op, WORKERS): cut.new for cut in cuts if cut.setting == WORKERS}
         return lessons.with_ceilings(highs, costs), cuts, Trial("knee", tuple(cuts), costs)
     return lessons, [], None
+
+
+def _saturated(old: OpCost, new: OpCost) -> bool:
+    return new.waits and not new.op.tunes_concurrency and new.step_s > _SATURATED * old.step_s > 0
+
+
+def _widened(trial: Trial, costs: Costs) -> list[tuple[OpCost, OpCost]]:
+    """Before and after, each op with a tuned `concurrency` that was given more calls in flight."""
+    pairs = zip(trial.before.ops, costs.ops)
+    return [
+        (old, new) for old, new in pairs if new.op.tunes_concurrency and new.op.in_flight > old.op.in_flight
+    ]
+
+
+def _check_calls(
+    widened: list[tuple[OpCost, OpCost]], costs: Costs, lessons: Lessons
+) -> tuple[Lessons, list[Action], Trial | None]:
+    cuts: list[Action] = []
+    for old, new in widened:
+        name, gained = new.op.name, knee.gain(old, new)
+        if gained > knee.NO_GAIN:
+            lessons = replace(lessons, unqueued=lessons.unqueued | {name})
+        if not knee.passed(old, new, costs):
+            continue
+        if name not in lessons.unqueued and not overlap.crowded(new, costs):
+            most = max(1, old.op.in_flight // 2)  # it may have been past the knee from the start
+        elif gained <= knee.NO_GAIN or lessons.bounds.get(knee.key_of(new), Bound()).retry:
+            most = old.op.in_flight
+        else:
+            most = knee.above(old, gained, new.op.in_flight)
+        reason = (
+            f"{new.op.in_flight} calls in flight give {gained:.2f} times the rows of {old.op.in_flight}, "
+            f"and a call takes {1000 * new.call_s:.3g} ms, up from {1000 * old.call_s:.3g}"
+        )
+        cuts += knee.set_in_flight(new, most, reason)
+        lessons = lessons.with_ceilings({knee.key_of(new): most}, costs)
+    return lessons, cuts, Trial("knee", tuple(cuts), costs) if cuts else None
 
 
 def _crowded_out(before: Costs, after: Costs) -> bool:
@@ -131,24 +204,36 @@ def _crowded_out(before: Costs, after: Costs) -> bool:
 
 
 def _check_cut(
-    trial: Trial, costs: Costs, lessons: Lessons, gained: float
+    trial: Trial, costs: Costs, lessons: Lessons, gained: float, waits_often: bool
 ) -> tuple[Lessons, list[Action], None]:
-    before, by_name = trial.before, _by_name(costs)
+    before, old, new = trial.before, _by_name(trial.before), _by_name(costs)
     reason = f"the last cut cost speed: from {before.rate:.1f} to {costs.rate:.1f} steps a second"
-    culprits = [cut for cut in trial.actions if cut.setting == WORKERS and by_name[cut.op].load > 0.7]
+    # A pool that is too small is nearly always busy, and holds the trainer up again and again.
+    pools = {cut.op for cut in trial.actions if cut.setting != DEPTH and new[cut.op].load > _FULL_POOL}
     if before.waited < NOTICED_WAIT:
         hurt = costs.waited > before.waited + NOTICED_WAIT
-        culprits = culprits or [cut for cut in trial.actions if cut.setting == DEPTH] or list(trial.actions)
+        pools = pools if waits_often else set()
     else:
-        hurt = bool(culprits) and gained < -0.04
+        hurt = bool(pools) and gained < -0.04
     if not hurt or drifted(before, costs):
         return lessons, [], None
-    # The next try goes half as far.
-    floors = {
-        (cut.op, cut.setting): Bound(math.ceil(math.sqrt(cut.old * cut.new)), rate=costs.rate)
-        for cut in culprits
-    }
-    return lessons.with_bounds(floors), _undone(replace(trial, actions=tuple(culprits)), reason), None
+    floors: dict[Key, int] = {}
+    actions: list[Action] = []
+    for cut in trial.actions:
+        halfway = math.ceil(math.sqrt(cut.old * cut.new))
+        if cut.setting == DEPTH and not pools:
+            floors[cut.op, DEPTH] = halfway  # the next try goes half as far
+            actions.append(replace(cut, old=cut.new, new=cut.old, reason=reason))
+        elif cut.setting != DEPTH and cut.op in pools:
+            back = halfway if cut.new > cut.old else min(halfway, math.ceil(cut.new / _FULL_POOL))
+            actions.append(replace(cut, old=cut.new, new=back, reason=reason))
+            workers = min(old[cut.op].op.workers, new[cut.op].op.workers)
+            floors[cut.op, cut.setting] = back * workers if cut.setting == CONCURRENCY else back
+    return (
+        lessons.with_bounds({key: Bound(low, rate=costs.rate) for key, low in floors.items()}),
+        actions,
+        None,
+    )
 
 
 def _cuts_to_knee(grown: list[Action], before: Costs, costs: Costs) -> list[Action]:
@@ -156,21 +241,28 @@ def _cuts_to_knee(grown: list[Action], before: Costs, costs: Costs) -> list[Acti
     cuts, old, new = [], _by_name(before), _by_name(costs)
     for action in grown:
         slowdown = new[action.op].step_s / (old[action.op].step_s or math.inf)
-        if action.setting == WORKERS and slowdown > _CONGESTED and new[action.op].load > 0.8:
-            knee = max(action.old, math.ceil(action.new / slowdown * HEADROOM))
-            if knee < action.new:
+        queues = (
+            slowdown > knee.SLOWER
+            and new[action.op].load > BUSY_POOL
+            and not new[action.op].op.tunes_concurrency
+        )
+        if action.setting == WORKERS and (queues or _saturated(old[action.op], new[action.op])):
+            most = max(action.old, math.ceil(action.new / slowdown * HEADROOM))
+            if most < action.new:
                 reason = (
                     f"rows take {slowdown:.1f} times as long in the larger pool: something shared limits it"
                 )
-                cuts.append(Action(action.op, WORKERS, action.new, knee, reason))
-                if (depth := new[action.op].op.depth) > max(knee, old[action.op].op.depth):
-                    cuts.append(Action(action.op, DEPTH, depth, max(knee, old[action.op].op.depth), reason))
+                cuts.append(Action(action.op, WORKERS, action.new, most, reason))
+                if (depth := new[action.op].op.depth) > max(most, old[action.op].op.depth):
+                    cuts.append(Action(action.op, DEPTH, depth, max(most, old[action.op].op.depth), reason))
     return cuts
 
 
-def _check_knee(trial: Trial, costs: Costs, lessons: Lessons) -> tuple[Lessons, list[Action], None]:
+def _check_knee(trial: Trial, costs: Costs, lessons: Lessons) -> tuple[Lessons, list[Action], Trial | None]:
     """If workers were queueing, rows are quicker again now. If they are not, the cost itself had risen."""
     old, new = _by_name(trial.before), _by_name(costs)
+    if tuned := sorted({cut.op for cut in trial.actions if new[cut.op].op.tunes_concurrency}):
+        return _check_fewer_calls([(old[name], new[name]) for name in tuned], costs, lessons)
     mistaken = {
         cut.op
         for cut in trial.actions
@@ -179,6 +271,33 @@ def _check_knee(trial: Trial, costs: Costs, lessons: Lessons) -> tuple[Lessons, 
     undone = _undone(trial, "rows are not quicker in the smaller pool, so the cut cost speed")
     bounds = {key: bound for key, bound in lessons.bounds.items() if key[0] not in mistaken}
     return replace(lessons, bounds=bounds), [action for action in undone if action.op in mistaken], None
+
+
+def _check_fewer_calls(
+    narrowed: list[tuple[OpCost, OpCost]], costs: Costs, lessons: Lessons
+) -> tuple[Lessons, list[Action], Trial | None]:
+    """Go on halving while that costs nothing and no smaller size is known; go back if it cost speed."""
+    cuts: list[Action] = []
+    raises: list[Action] = []
+    for old, new in narrowed:
+        name, key, kept = new.op.name, knee.key_of(new), knee.gain(old, new)
+        descends = name not in lessons.unqueued
+        if kept > _KEPT_RATE and (not descends or new.op.in_flight <= new.op.min_workers):
+            continue
+        if kept > _KEPT_RATE:
+            most = new.op.in_flight // 2
+            cuts += knee.set_in_flight(new, most, "fewer calls in flight gave as many rows")
+        else:
+            most = knee.above(new, 1 / kept, 2 * old.op.in_flight if descends else old.op.in_flight)
+            raises += knee.set_in_flight(new, most, f"the last cut left {kept:.0%} of the rows a second")
+            lessons = replace(lessons, unqueued=lessons.unqueued | {name})
+        bounds = {each: bound for each, bound in lessons.bounds.items() if each != key}
+        if key in lessons.bounds and (
+            descends or new.call_s * knee.NO_GAIN < old.call_s
+        ):  # or nothing was queueing
+            bounds[key] = replace(lessons.bounds[key], high=most, lane_s=None)
+        lessons = replace(lessons, bounds=bounds)
+    return lessons, cuts + raises, Trial("knee", tuple(cuts), costs) if cuts else None
 
 
 def _undone(trial: Trial, reason: str) -> list[Action]:

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from mdpipe._metrics.window import Budget, OpWindow, Verdict, Window, merge
 from mdpipe._tune import classic, explain, gauges, model, sizing
-from mdpipe._tune.actions import DEPTH, WORKERS, Action, Line
+from mdpipe._tune.actions import CONCURRENCY, DEPTH, WORKERS, Action, Line
 from mdpipe._tune.costs import Costs, measure
 from mdpipe._tune.evidence import settings_of
 from mdpipe._tune.narration import Narrator, Situation, Voice
@@ -43,7 +43,13 @@ class Tuner:
         if run is None or settings is None:
             return ()
         return tuple(
-            replace(op, workers=settings[op.name, WORKERS], depth=settings[op.name, DEPTH]) for op in run.ops
+            replace(
+                op,
+                workers=settings[op.name, WORKERS],
+                depth=settings[op.name, DEPTH],
+                concurrency=settings.get((op.name, CONCURRENCY), op.concurrency),
+            )
+            for op in run.ops
         )
 
     @property
@@ -63,8 +69,9 @@ class Tuner:
         epoch = merge([self._epoch, window]) if self._epoch else window
         self._epoch = None if window.epoch_end else epoch
         if self._policy == "classic":
-            self._model = model.watch(self._model, window)
+            self._model, cuts = model.fit(model.watch(self._model, window), budget)
             self._classic, actions = classic.decide(self._classic, window, budget)
+            actions = cuts or actions
             self._model = model.moved(self._model, actions)
         else:
             self._model, actions = model.decide(self._model, window, budget)

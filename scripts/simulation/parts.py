@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict, deque
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -25,6 +26,10 @@ class Op:
     warm_up_s: float = 0.0  # added to each worker's first chunk
     row_bytes: int = 1000
     worker_bytes: int = 4 * 2**20
+    cache_bytes: int = 0  # that each worker fills on top of that,
+    cache_s: float = 1.0  # in this many seconds
+    concurrency: int | None = None  # None: it has not opted in
+    auto: bool = False  # the concurrency is tuned
 
 
 @dataclass
@@ -46,7 +51,9 @@ class Pool:
     chunker: Chunker
     position: int = 0  # rows given out so far
     busy: int = 0
-    waiting: int = 0
+    waiting: int = 0  # calls at its service
+    queue: deque[Callable[[], None]] = field(default_factory=deque)  # overlapped calls that it has not begun
+    born_s: list[float] = field(default_factory=list)  # of each worker, oldest first
     gathered: int = 0  # rows of its next chunk
     ready: deque[int] = field(default_factory=deque)  # the rows left in each slot
     flight: deque[list[int]] = field(default_factory=deque)  # [rows, finished], oldest first

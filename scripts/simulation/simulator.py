@@ -2,11 +2,12 @@
 
 A chunk computes, waits, and then queues for the supervisor. All that computes shares the cores by the
 kernel's weights. The runtime's own code sizes the chunks, but for the batch op's, which are one batch each.
-Results leave a ring in order, and a full ring stops its pool.
+Overlapped calls are followed one by one. Results leave a ring in order, and a full ring stops its pool.
 """
 
 from __future__ import annotations
 
+import functools
 import heapq
 import itertools
 import math
@@ -22,11 +23,12 @@ from mdpipe._plan.settings import Settings
 from mdpipe._runtime.supervisor.chunking import Chunker, chunk_ceiling
 from mdpipe._schedule.groups import Groups
 from mdpipe._schedule.stage import Stage
-from mdpipe._schedule.task import TaskResult
+from mdpipe._schedule.task import CallTotals, TaskResult
 from mdpipe._tune.actions import Action, Line
 from mdpipe._tune.costs import HOP_S
 from mdpipe._tune.tuner import Tuner
 
+from .calls import Flight
 from .cores import Tasks, speeds
 from .parts import Op, Pool, Trainer
 
@@ -99,7 +101,8 @@ class Simulation:
         rates = [self.budget.cores / cpu_s, 1 / (trainer.cpu_s + trainer.wait_s or 1e-9)]
         for op in self.ops:
             most = 1 if op.sequential else op.max_workers or math.inf
-            rates += [most / batch / (op.cpu_s + op.wait_s), op.served / batch / (op.wait_s or 1e-12)]
+            row_s = op.cpu_s if op.auto else max(op.cpu_s, (op.cpu_s + op.wait_s) / (op.concurrency or 1))
+            rates += [most / batch / (row_s or 1e-12), op.served / batch / (op.wait_s or 1e-12)]
         return min(rates)
 
     def _after(self, seconds: float, then: Callable[[], None]) -> None:
@@ -129,7 +132,8 @@ class Simulation:
         chunker = Chunker(stage)
         chunker.ceiling_bytes = chunk_ceiling(self.budget.memory_bytes, len(self.ops))
         chunker.cores = self.budget.cores
-        return Pool(op, name, op.workers, op.workers, stage, chunker)
+        stage.concurrency = stage.chunk_units = op.concurrency or 1
+        return Pool(op, name, op.workers, op.workers, stage, chunker, born_s=[0.0] * op.workers)
 
     def _account(self, pool: Pool) -> None:
         if pool.ready:
@@ -161,6 +165,8 @@ class Simulation:
                     pool.gathered += self._take(index - 1, rows - pool.gathered)
                 if pool.gathered < rows:  # a short chunk must end where a batch does
                     rows = pool.gathered - (pool.position + pool.gathered) % batch
+                    if pool.stage.concurrency > 1 and rows < pool.stage.chunk_units // 2:
+                        return
                 if rows <= 0:
                     return
                 pool.gathered -= rows
@@ -188,8 +194,15 @@ class Simulation:
             busy_s = self.now_s - began_s
             self._hop(lambda: finished(delay_s, busy_s))
 
-        def finished(delay_s: float, busy_s: float) -> None:
+        def landed(in_flight_s: float) -> None:
+            busy_s = self.now_s - began_s
+            self._hop(lambda: finished(0.0, busy_s, CallTotals(rows, in_flight_s, 0, False, False)))
+
+        def finished(delay_s: float, busy_s: float, calls: CallTotals | None = None) -> None:
             totals = pool.totals
+            if calls:
+                totals["calls"] += calls.calls
+                totals["in_flight_s"] += calls.in_flight_s
             for prefix in ("", "cold_")[: 1 + cold]:
                 totals[prefix + "rows"] += rows
                 totals[prefix + "chunks"] += 1
@@ -199,7 +212,7 @@ class Simulation:
             if not cold or not pool.chunker.slot_bytes:
                 nbytes = rows * op.row_bytes
                 outcome = TaskResult(
-                    [], rows, busy_s=busy_s, cpu_s=cpu_s, written_bytes=nbytes, delay_s=delay_s
+                    [], rows, busy_s=busy_s, cpu_s=cpu_s, written_bytes=nbytes, delay_s=delay_s, calls=calls
                 )
                 pool.chunker.observe(outcome, rows, nbytes, op.workers, self.now_s)
             pool.busy, chunk[1] = pool.busy - 1, 1
@@ -212,7 +225,11 @@ class Simulation:
                 self._step()
             self._dispatch(index)
 
-        self._compute(self._workers, cpu_s, computed)
+        if op.concurrency:
+            cpu_s, compute = rows * op.cpu_s, functools.partial(self._compute, self._workers)
+            Flight(pool, rows, lambda: self.now_s, self._after, compute, self._jitter, landed)
+        else:
+            self._compute(self._workers, cpu_s, computed)
 
     def _step(self) -> None:
         if self._starved_since is None:
@@ -265,7 +282,10 @@ class Simulation:
                     output_bytes=totals["rows"] * op.row_bytes,
                     slot_bytes=slot_bytes,
                     ring_bytes=slot_bytes * (min(op.depth, len(pool.ready)) + op.workers),
-                    worker_bytes=op.worker_bytes,
+                    worker_bytes=op.worker_bytes + self._cached(pool) // max(1, len(pool.born_s)),
+                    concurrency=op.concurrency or 1,
+                    may_overlap=op.concurrency is not None,
+                    tunes_concurrency=op.auto,
                     starting=max(0, op.workers - pool.started),
                     **totals,
                 )
@@ -283,6 +303,10 @@ class Simulation:
                 self.decisions.append((self.now_s, actions))
                 self.apply(actions)
 
+    def _cached(self, pool: Pool) -> int:
+        ages = (min(1.0, (self.now_s - born_s) / pool.op.cache_s) for born_s in pool.born_s)
+        return int(pool.op.cache_bytes * sum(ages)) if pool.op.cache_bytes else 0
+
     def apply(self, actions: list[Action]) -> None:
         for action in actions:
             index, pool = next(each for each in enumerate(self._pools) if each[1].name == action.op)
@@ -290,6 +314,11 @@ class Simulation:
                 pool.op.depth = action.new
                 self._dispatch(index)
                 continue
+            if action.setting == "concurrency":
+                pool.op.concurrency = pool.stage.concurrency = action.new
+                pool.chunker.follow_concurrency()
+                continue
+            del pool.born_s[action.new :]
             pool.op.workers, pool.started = action.new, min(pool.started, action.new)
             for count in range(action.new - pool.started):
                 self._after((count + 1) * FORK_S, lambda index=index: self._forked(index))
@@ -298,6 +327,7 @@ class Simulation:
         pool = self._pools[index]
         if pool.started < pool.op.workers:
             pool.started, pool.cold = pool.started + 1, pool.cold + 1
+            pool.born_s.append(self.now_s)
             self._dispatch(index)
 
 

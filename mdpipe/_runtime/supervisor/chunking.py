@@ -6,16 +6,16 @@ import math
 
 from mdpipe._schedule.stage import Stage
 from mdpipe._schedule.task import TaskResult
-from mdpipe._tune.gauges import pool_chunk_s
+from mdpipe._tune.gauges import CHUNK_BYTES, pool_chunk_s
 
 CHUNK_S = 0.016  # a hop costs up to half a millisecond of CPU when its code is out of cache
 _FLAT_OUT_CHUNK_S = 0.064  # for a pool that fills the machine, where every hop is taken from its rows
 _FLAT_OUT = 0.7  # of the cores
 _REMOTE_CHUNK_S = 0.04  # a call to another machine costs about a millisecond
-_TARGET_BYTES = 16 << 20
 _MAX_CHUNK_BYTES = 256 << 20
 _MAX_UNITS = 16384
-_ROUNDS = 8
+_ROUNDS = 8  # of overlapped calls in a task, since they drain at its end
+_SLOW_ROUNDS, _ROUNDS_S = 4, 1.0  # fewer, where those would take longer than this
 _SUPPLY_S = 0.04  # a cheap op's chunk lasts its consumer about this long: more would only hold memory
 _PAUSE_S = 0.25  # a longer gap between chunks says nothing about the rate
 _WHOLE_BATCH_S = 0.1  # up to this, a batch of large rows is one chunk, which saves copying them together
@@ -40,17 +40,28 @@ class Chunker:
         self._last = 0.0
         self._written = 0.0  # a chunk's bytes in the op's own ring, at a recent peak
         self._chunks = 0
+        self._call_s = 0.0
 
     def follow_concurrency(self) -> None:
         """More rows in flight need a longer chunk at once, not after the next few."""
         stage = self._stage
         self._chunks = min(self._chunks, _SETTLING_CHUNKS - _REVIEW_EVERY)
         if not stage.settings.chunk_units and self._units:
-            affordable = int(stage.max_bytes / max(self._bytes / self._units, 1))
-            stage.chunk_units = max(
-                stage.chunk_units,
-                min(2 * stage.concurrency // stage.node.calls.per_unit, affordable, _MAX_UNITS),
-            )
+            affordable = min(CHUNK_BYTES, self.ceiling_bytes) / max(self._bytes / self._units, 1)
+            wanted = min(self._rounds_units(), affordable, _MAX_UNITS)
+            stage.chunk_units = max(stage.chunk_units, self._rounded(wanted))
+
+    def _rounds_units(self) -> float:
+        stage = self._stage
+        if stage.concurrency == 1:
+            return 0.0
+        rounds = max(_SLOW_ROUNDS, min(_ROUNDS, _ROUNDS_S / (self._call_s + 1e-9)))
+        return rounds * stage.concurrency / stage.node.calls.per_unit
+
+    def _rounded(self, units: float) -> int:
+        """Down to a power of two, of batches if it is that many."""
+        base = self._stage.node.align if units >= self._stage.node.align else 1
+        return base << (int(max(1, units) / base).bit_length() - 1)
 
     def observe(self, result: TaskResult, units: int, nbytes: int, workers: int, now: float) -> None:
         if not units:
@@ -64,6 +75,8 @@ class Chunker:
         self._units = self._units * _MEMORY + units
         self._bytes = self._bytes * _MEMORY + nbytes
         self._last = now
+        if result.calls is not None and result.calls.calls:
+            self._call_s = result.calls.in_flight_s / result.calls.calls
         self._chunks += 1
         if self._chunks > _SETTLING_CHUNKS and self._chunks % _REVIEW_EVERY:
             usual = work_s < 2 * units * self._work_s / self._units
@@ -74,10 +87,10 @@ class Chunker:
         size = stage.chunk_units = stage.settings.chunk_units or self._size(
             cost_s, unit_bytes, written >= _LARGE_ROW_BYTES * units, workers
         )
-        stage.max_bytes = int(min(self.ceiling_bytes, max(2 * _TARGET_BYTES, 2 * size * unit_bytes)))
+        stage.max_bytes = int(min(self.ceiling_bytes, max(2 * CHUNK_BYTES, 2 * size * unit_bytes)))
         stage.max_s = max(0.2, 8 * size * cost_s)
         # Behind a straggler, each other worker can finish about two chunks; and many more, if they are small.
-        least = 2 * stage.max_bytes if size * unit_bytes < _TARGET_BYTES else 0
+        least = 2 * stage.max_bytes if size * unit_bytes < CHUNK_BYTES else 0
         stage.max_window_bytes = int(max(least, 1.9 * (workers - 1) * size * unit_bytes))
         self._written = max(self._written * 0.8, written) * size / max(before, units)
         wanted = int(self._written) + _HEADERS_BYTES if written else 0
@@ -91,21 +104,13 @@ class Chunker:
         by_time = max(least_s, pool_chunk_s(workers)) / cost_s
         supply_s = max(_SUPPLY_S, 2 * pool_chunk_s(workers))
         by_rate = max(align, supply_s * self._units / (self._elapsed_s + 1e-9))
-        # Rows that overlap drain at the end of each task, so a task has several rounds of them.
-        rounds = (
-            _ROUNDS * self._stage.concurrency / self._stage.node.calls.per_unit
-            if self._stage.concurrency > 1
-            else 0
-        )
         ideal = min(
-            max(min(by_time, by_rate), rounds),
-            min(_TARGET_BYTES, self.ceiling_bytes) / unit_bytes,
+            max(min(by_time, by_rate), self._rounds_units()),
+            min(CHUNK_BYTES, self.ceiling_bytes) / unit_bytes,
             _MAX_UNITS,
         )
         if large and align * unit_bytes <= self.ceiling_bytes and align * cost_s <= _WHOLE_BATCH_S:
             ideal = max(ideal, align)
         if size * 0.6 <= ideal < size * 2 and not size < align <= ideal:
             return size  # steady sizes keep slots reusable
-        ideal = max(1, min(ideal, max(size * 16, align)))
-        base = align if ideal >= align else 1
-        return base << (int(ideal / base).bit_length() - 1)
+        return self._rounded(min(ideal, max(size * 16, align)))
