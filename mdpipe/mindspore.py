@@ -16,7 +16,7 @@ from mdpipe.dataset._handoff import Batches
 __all__ = ["as_dataset"]
 
 
-class _Source:
+class _SharedPipeline:
     """One pipeline for all epochs. MindSpore copies its datasets, and the copies share this."""
 
     def __init__(self, dataset: Dataset) -> None:
@@ -35,19 +35,19 @@ class _Source:
     def __iter__(self) -> Iterator[Any]:
         return iter(self.batches)
 
-    def __deepcopy__(self, memo: Any) -> _Source:
+    def __deepcopy__(self, memo: Any) -> _SharedPipeline:
         return self
 
 
-class _ModelFeed:
+class _EpochIterator:
     """As MindSpore's iterators: after the end of one epoch, the next call begins another."""
 
-    def __init__(self, source: _Source, convert: Callable[[Any], Any]) -> None:
+    def __init__(self, source: _SharedPipeline, convert: Callable[[Any], Any]) -> None:
         self._source = source
         self._convert = convert
         self._rows: Iterator[Any] | None = None
 
-    def __iter__(self) -> _ModelFeed:
+    def __iter__(self) -> _EpochIterator:
         return self
 
     def __next__(self) -> list[Any]:
@@ -57,10 +57,10 @@ class _ModelFeed:
         return list(map(self._convert, row))
 
 
-class _Fed(mindspore.dataset.GeneratorDataset):
+class _MindSporeDataset(mindspore.dataset.GeneratorDataset):
     def __init__(self, dataset: Dataset) -> None:
-        self._fed = _Source(dataset)
-        super().__init__(self._fed, dataset.get_col_names(), shuffle=False, python_multiprocessing=False)
+        self._mdpipe = _SharedPipeline(dataset)
+        super().__init__(self._mdpipe, dataset.get_col_names(), shuffle=False, python_multiprocessing=False)
 
     def create_tuple_iterator(
         self, columns: Any = None, num_epochs: int = -1, output_numpy: bool = False, do_copy: bool = True
@@ -68,16 +68,16 @@ class _Fed(mindspore.dataset.GeneratorDataset):
         """`Model.train` reads this. It goes round MindSpore's queues, which would copy each batch again."""
         if columns is not None:
             return super().create_tuple_iterator(columns, num_epochs, output_numpy, do_copy)
-        return _ModelFeed(self._fed, np.asarray if output_numpy else mindspore.Tensor)
+        return _EpochIterator(self._mdpipe, np.asarray if output_numpy else mindspore.Tensor)
 
     def get_batch_size(self) -> int:
-        return self._fed.dataset.get_batch_size()
+        return self._mdpipe.dataset.get_batch_size()
 
     def stats(self) -> Stats:
-        return self._fed.batches.stats()
+        return self._mdpipe.batches.stats()
 
     def explain(self) -> str:
-        return self._fed.batches.explain()
+        return self._mdpipe.batches.explain()
 
 
 def as_dataset(dataset: Dataset) -> Any:
@@ -91,4 +91,4 @@ def as_dataset(dataset: Dataset) -> Any:
         raise ValueError(
             "MindSpore needs the length of an epoch, and this dataset has no end; add take(steps)"
         )
-    return _Fed(dataset)
+    return _MindSporeDataset(dataset)

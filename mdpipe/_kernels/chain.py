@@ -37,7 +37,7 @@ class Chain:
         # Each step takes its own slice of one random stream: a stream for each would cost more than a tile.
         ends = list(itertools.accumulate((step.draws for step in steps), initial=0))
         self.draws = ends[-1]
-        self._stretches = list(itertools.starmap(slice, itertools.pairwise(ends)))
+        self._draw_slices = list(itertools.starmap(slice, itertools.pairwise(ends)))
 
     def prepare(self) -> None:
         """Import what the steps need, without running any."""
@@ -54,7 +54,7 @@ class Chain:
             )
         _keep_heap_warm()
         drawn = draws.fork(0).uniform(self.draws) if self.draws else np.empty((len(columns[0]), 0))
-        uniforms = [drawn[:, stretch] for stretch in self._stretches]
+        uniforms = [drawn[:, own] for own in self._draw_slices]
         columns = [stack_small(column) for column in columns]
         dense = len(columns) == 1 and self._ends_dense(columns[0])
         return _Sweep(self.steps, self._checks, uniforms, allocate if dense else None).run(columns)

@@ -67,7 +67,7 @@ class Enlarge(Step):
     def prepare(self) -> None:
         opencv()
 
-    def _pays(self, x: Array) -> bool:
+    def _is_faster(self, x: Array) -> bool:
         if x.ndim != 4 or x.dtype != U8 or not x.size:
             return False
         height, width = self.resize.target(x.shape[1], x.shape[2])
@@ -76,13 +76,13 @@ class Enlarge(Step):
         )
 
     def row_bytes(self, x: Array) -> int:
-        return 4 * super().row_bytes(x) if self._pays(x) else self.resize.row_bytes(x)
+        return 4 * super().row_bytes(x) if self._is_faster(x) else self.resize.row_bytes(x)
 
     def run_pil(self, values: list[Any], u: Uniforms) -> Sequence[Values]:
         return self.tone.run_row([column[0] for column in self.resize.run_pil(values, u)], u, np.empty)
 
     def apply(self, x: Array, u: Uniforms, allocate: Allocate) -> Array:
-        if not self._pays(x):
+        if not self._is_faster(x):
             return self.tone.apply(self.resize.apply(x, u, np.empty), u, allocate)
         height, width = self.resize.target(x.shape[1], x.shape[2])
         out = allocate((len(x), x.shape[3], height, width), F32)

@@ -32,7 +32,7 @@ class _Region(ctypes.Structure):
 
 @functools.cache
 def library() -> ctypes.CDLL | None:
-    handle, number, size = ctypes.c_void_p, ctypes.c_int, ctypes.c_size_t
+    handle, pointer, number, size = ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int, ctypes.c_size_t
     for path in (os.path.join(sys.prefix, "lib", _NAME), _NAME):
         with suppress(OSError):
             found = ctypes.CDLL(path)
@@ -41,16 +41,9 @@ def library() -> ctypes.CDLL | None:
                 found.tj3Destroy.argtypes = [handle]
                 found.tj3Get.argtypes = [handle, number]
                 found.tj3Set.argtypes = [handle, number, number]
-                found.tj3DecompressHeader.argtypes = [handle, ctypes.c_void_p, size]
+                found.tj3DecompressHeader.argtypes = [handle, pointer, size]
                 found.tj3SetCroppingRegion.argtypes = [handle, _Region]
-                found.tj3Decompress8.argtypes = [
-                    handle,
-                    ctypes.c_void_p,
-                    size,
-                    ctypes.c_void_p,
-                    number,
-                    number,
-                ]
+                found.tj3Decompress8.argtypes = [handle, pointer, size, pointer, number, number]
                 return found
     return None
 

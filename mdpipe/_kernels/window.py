@@ -38,27 +38,26 @@ def pad(x: Array, sides: Sides, mode: str, colour: Colour, allocate: Allocate = 
     return out
 
 
+class _NumpyStep(GeometricStep):
+    def prepare(self) -> None:
+        """It needs no OpenCV."""
+
+
 @dataclass
-class Pad(GeometricStep):
+class Pad(_NumpyStep):
     sides: Sides
     mode: str
     colour: Colour
-
-    def prepare(self) -> None:
-        pass
 
     def images(self, x: Array, u: Uniforms, allocate: Allocate) -> Array:
         return pad(x, self.sides, self.mode, self.colour, allocate)
 
 
 @dataclass
-class Crop(GeometricStep):
+class Crop(_NumpyStep):
     corner: tuple[int, int]
     size: tuple[int, int]
     shapes = Shapes.SIZED
-
-    def prepare(self) -> None:
-        pass
 
     def images(self, x: Array, u: Uniforms, allocate: Allocate) -> Array:
         (top, left), (height, width) = self.corner, self.size
@@ -68,12 +67,9 @@ class Crop(GeometricStep):
 
 
 @dataclass
-class CenterCrop(GeometricStep):
+class CenterCrop(_NumpyStep):
     size: tuple[int, int]
     shapes = Shapes.SIZED
-
-    def prepare(self) -> None:
-        pass
 
     def images(self, x: Array, u: Uniforms, allocate: Allocate) -> Array:
         height, width = self.size
@@ -84,7 +80,7 @@ class CenterCrop(GeometricStep):
 
 
 @dataclass
-class RandomCrop(GeometricStep):
+class RandomCrop(_NumpyStep):
     size: tuple[int, int]
     sides: Sides
     pad_if_needed: bool
@@ -93,9 +89,6 @@ class RandomCrop(GeometricStep):
     draws = 2
     shapes = Shapes.SIZED
     paired = True
-
-    def prepare(self) -> None:
-        pass
 
     def images(self, x: Array, u: Uniforms, allocate: Allocate) -> Array:
         height, width = self.size

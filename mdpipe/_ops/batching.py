@@ -206,7 +206,7 @@ class BatchOp(Op):
             group = self._pop(row_batches, max(whole, 1) * self.size)
             rows = sum([row_batch.rows for row_batch in group])
             if whole:
-                task.add(group[0].fold(self.size), whole)
+                task.add(group[0].batched(self.size), whole)
             elif rows < self.size and self.drop_remainder:
                 task.add(None, 1, [0])
             elif not any(row_batch.names for row_batch in group):
@@ -226,6 +226,6 @@ class BatchOp(Op):
     def _copy(self, task: TaskContext, group: list[RowBatch], rows: int, plain: bool) -> RowBatch:
         task.at = key = group[0].keys()[0].tolist()
         if plain and _alike(group):
-            return (group[0] if len(group) == 1 else merge(group, task.allocate)).fold(rows)
+            return (group[0] if len(group) == 1 else merge(group, task.allocate)).batched(rows)
         columns = gather(group, copy=self.collator.function is not None)
         return self.collator.collate(task, key, task.spec.units[task.units], columns)

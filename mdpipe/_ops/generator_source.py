@@ -14,29 +14,25 @@ import numpy as np
 from mdpipe._ops.context import Sink, TaskContext, as_row
 from mdpipe._ops.indexed_source import cast_row
 from mdpipe._ops.op import Length, Op, Shard
-from mdpipe._ops.replay import OTHER_ROWS, digest
+from mdpipe._ops.replay import OTHER_ROWS, digest, has_state
 from mdpipe._ops.source_generators import SourceGenerators
 from mdpipe._plan.errors import Fatal
 from mdpipe._plan.traits import Traits
 from mdpipe._schedule.splits import ReaderState, SplitRange, Splits
 from mdpipe._schedule.task import MORE
-from mdpipe._seeding.draws import combine
+from mdpipe._seeding.draws import combine, nth_key
 from mdpipe._seeding.seeder import StreamSeeder, held_generators
 from mdpipe._seeding.unseeded import unseeded
 
 
 @dataclass
-class _Reading:
+class _OpenPass:
     """An iterator that the worker keeps open between tasks."""
 
     items: Iterator[Any]
-    made: int = 0
+    made: int = 0  # rows taken from it, those of other shards included
     unreset: int | None = None  # see `_first_row_without_reset`
     place: tuple[int, int] | None = None  # the key of the pass, and the rows given
-
-
-def _has_state(value: Any) -> bool:
-    return hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
 
 
 @dataclass(eq=False)
@@ -48,7 +44,7 @@ class GeneratorOp(Op):
     num_shards: int = 1
     shard_id: int = 0
     exact: bool = False
-    _open: _Reading | None = field(default=None, init=False)
+    _open: _OpenPass | None = field(default=None, init=False)
     _first_state: str | None = field(default=None, init=False)
     _used: bool = field(default=False, init=False)
     _passes_ended: int = field(default=0, init=False)
@@ -73,7 +69,7 @@ class GeneratorOp(Op):
         return [self.source]
 
     def keeps_state(self) -> bool:
-        return _has_state(self.source) or bool(held_generators([self.source]))
+        return has_state(self.source) or bool(held_generators([self.source]))
 
     @cached_property
     def _seeder(self) -> StreamSeeder:
@@ -81,8 +77,8 @@ class GeneratorOp(Op):
 
     @cached_property
     def _own(self) -> SourceGenerators:
-        """Left to a source that has a `state_dict`."""
-        return SourceGenerators([] if _has_state(self.source) else held_generators([self.source]))
+        """Empty for a source that has a `state_dict`, which saves its generators itself."""
+        return SourceGenerators([] if has_state(self.source) else held_generators([self.source]))
 
     def start(self, worker: int, pool_size: int) -> None:
         vars(self).pop("_own", None)
@@ -95,7 +91,7 @@ class GeneratorOp(Op):
 
     def _begin(self, state: str | None) -> Iterator[Any]:
         source = self.source
-        if _has_state(source):  # each pass starts from the same state, however far the last one got
+        if has_state(source):  # each pass starts from the same state, however far the last one got
             # One that is its own iterator may have no state until `__iter__` has opened its cursor.
             with contextlib.suppress(*[Exception] if isinstance(source, Iterator) else []):
                 if not self._used:
@@ -107,10 +103,8 @@ class GeneratorOp(Op):
         if once and self._used:
             raise Fatal("its iterator is used up; pass a function that makes it, so that each epoch gets one")
         self._used = True
-        # The state is the iterator's own, or `__iter__` has rewound the one just given.
-        if state is not None and (
-            not _has_state(source) or (items is source and self._state(items) != state)
-        ):
+        # Load it now if it belongs to the iterator, or if `__iter__` has undone the load above.
+        if state is not None and (not has_state(source) or (items is source and self._state(items) != state)):
             items.load_state_dict(json.loads(state))  # type: ignore[attr-defined]
         return items
 
@@ -122,7 +116,7 @@ class GeneratorOp(Op):
         except TypeError as error:
             raise Fatal(f"its state_dict() must give what JSON can hold: {error}") from None
 
-    def _open_pass(self, task: TaskContext, base: int, saved: ReaderState | None) -> _Reading:
+    def _open_pass(self, task: TaskContext, base: int, saved: ReaderState | None) -> _OpenPass:
         task.at = (0, task.node.stage, 0, 0)
         seeder, state = self._seeder, saved.own if saved else None
         seeder.seeds_held = saved is not None and saved.generators is None
@@ -130,10 +124,13 @@ class GeneratorOp(Op):
         unreset = self._first_row_without_reset(task, base) if state is None else None
         task.enter(base, 0, seeder)
         seeder.seed_opencv(base)
-        return _Reading(self._begin(state), saved.made if saved and state else 0, unreset)
+        return _OpenPass(self._begin(state), saved.made if saved and state else 0, unreset)
 
     def _first_row_without_reset(self, task: TaskContext, base: int) -> int | None:
-        """Once, the digest of the row that would come next if the source kept the state that a pass left."""
+        """Before the second pass: the digest of its first row if the source's state were not reset.
+
+        If the real first row differs, the source carries state between epochs, which earns a warning.
+        """
         if self._passes_ended != 1 or self._first_state is None:
             return None
         self._passes_ended += 1
@@ -164,7 +161,7 @@ class GeneratorOp(Op):
             at = saved.rows if saved and saved.own is not None else 0
             reading = self._open_pass(task, base, saved)
         sink, values = Sink(task, task.spec.max_rows), None
-        holder = next((each for each in (self.source, reading.items) if _has_state(each)), None)
+        holder = next((each for each in (self.source, reading.items) if has_state(each)), None)
         try:
             while stop is None or at < stop:
                 # A source that resumes by running again needs a ReaderState from its first row on.
@@ -202,12 +199,12 @@ class GeneratorOp(Op):
             )
 
     def _next_row(
-        self, task: TaskContext, reading: _Reading, base: int, at: int
+        self, task: TaskContext, reading: _OpenPass, base: int, at: int
     ) -> tuple[Any, Sequence[Any]] | None:
         """This shard's row number `at`, with its key."""
         position = at * self.num_shards + self.shard_id
         while (made := reading.made) <= position:
-            key = (base + made * 0x9E3779B97F4A7C15) & (2**64 - 1)
+            key = nth_key(base, made)
             task.at = (key, task.node.stage, made, made)
             task.enter(combine(key), made, self._seeder)
             try:
@@ -230,4 +227,4 @@ class GeneratorOp(Op):
         whole = GeneratorOp(self.source, self.columns, self.types)
         whole._seeder = self._seeder
         with self._own.rewound():
-            return whole._next_row(task, _Reading(self._begin(None)), base, at)
+            return whole._next_row(task, _OpenPass(self._begin(None)), base, at)

@@ -109,8 +109,8 @@ class WithReplacement(Order):
 
 
 @dataclass
-class Window(Order):
-    """A run of another order's places."""
+class Subrange(Order):
+    """Consecutive places of another order."""
 
     whole: Order
     start: int
@@ -126,13 +126,16 @@ class Window(Order):
 class Listed(Order):
     """Given indices, as they stand or shuffled."""
 
-    def is_fixed(self) -> bool:
-        return not self._shuffle
-
     def __init__(self, values: Indices, shuffle: bool = False) -> None:
         self.length = len(values)
         self._values = values
         self._shuffle = shuffle
+
+    def is_fixed(self) -> bool:
+        return not self._shuffle
+
+    def subset(self, positions: Indices) -> Listed:
+        return Listed(self._values[positions], self._shuffle)
 
     def indices(self, key: int, positions: Indices) -> Indices:
         return self._values[permute(self.length, key, positions) if self._shuffle else positions]
@@ -157,24 +160,25 @@ class Weighted(Order):
 
 
 class WeightedOnce(Order):
-    """Weighted draws without replacement: rows in the order in which exponential clocks ring."""
+    """Weighted draws without replacement: rows sorted by an exponential draw divided by their weight."""
 
     def __init__(self, weights: NDArray[np.float64], length: int) -> None:
         self.length = length
         self._weights = weights
-        self._last: tuple[int, Indices] | None = None
+        self._last: tuple[int | None, Indices] = None, np.empty(0, np.int64)  # a key and its order
 
     def __reduce__(self) -> tuple[Any, ...]:
         return WeightedOnce, (self._weights, self.length)
 
     def indices(self, key: int, positions: Indices) -> Indices:
-        last = self._last
-        if last is None or last[0] != key:
+        last_key, order = self._last
+        if last_key != key:
             waits = -np.log1p(-_uniform(key, np.arange(len(self._weights))))
             with np.errstate(divide="ignore", invalid="ignore", over="ignore"):
                 ranked = np.argsort(waits / self._weights, kind="stable")
-            last = self._last = (key, ranked[: self.length].astype(np.int64))
-        return last[1][positions]
+            order = ranked[: self.length].astype(np.int64)
+            self._last = key, order
+        return order[positions]
 
     def describe(self) -> str:
         return f"weighted_once({_digest(self._weights)}, {self.length})"

@@ -47,7 +47,7 @@ def input_columns(row_batch: RowBatch, names: Sequence[str]) -> list[Column]:
 
 
 def split_groups(row_batches: Iterable[RowBatch], size: int) -> Iterator[list[RowBatch]]:
-    """Blocks cut again into groups of `size` rows; the last may be short."""
+    """Row batches cut again into groups of `size` rows; the last may be short."""
     group: list[RowBatch] = []
     room = size
     for row_batch in row_batches:
@@ -64,7 +64,7 @@ def split_groups(row_batches: Iterable[RowBatch], size: int) -> Iterator[list[Ro
 
 
 def keep_rows(task: TaskContext, row_batch: RowBatch, kept: list[int]) -> None:
-    """Add some of a block's rows to the job. Small ones are copied together; large ones stay in place."""
+    """Add some rows to the task's output. Small ones are copied together; large ones stay in place."""
     if 0 < len(kept) < row_batch.rows and row_batch.nbytes < _BY_REFERENCE_ROW_BYTES * row_batch.rows:
         task.add(row_batch.take(kept), 0)
         return

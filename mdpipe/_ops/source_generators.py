@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 import json
-import random
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from mdpipe._seeding.generators import get_state, set_state, state_hash
+from mdpipe._seeding.generators import get_state, set_state, set_state_from_json, state_hash
 
 _KEPT_PASSES = 8  # more than can be prefetched and then dropped
 
@@ -19,8 +17,8 @@ class SourceGenerators:
 
     def __init__(self, generators: list[Any]) -> None:
         self.generators = generators
-        self.behind = False  # the passes before this worker's first did not move them
-        self._first = [state_hash(state) for state in self._states()]
+        self.behind = False  # this worker starts at a later pass, so they lack the draws of earlier ones
+        self._hashes = [state_hash(state) for state in self._states()]
         self._used: set[int] = set()
         self._by_pass: dict[int, list[Any]] = {}
         self._at_start = self._states()
@@ -37,21 +35,16 @@ class SourceGenerators:
         self.behind = later and saved is None and not self._by_pass
         self._set(self._by_pass.pop(key, []))
         for number, state in json.loads(saved or "[]"):
-            if number >= len(self.generators):  # the source has changed, and the replay's check will tell
-                continue
-            if isinstance(self.generators[number], random.Random):
-                state = state[0], tuple(state[1]), state[2]
-            elif isinstance(state, list):
-                state = sys.modules["torch"].ByteTensor(state)
-            set_state(self.generators[number], state)
-            self._used.add(number)
+            if number < len(self.generators):  # or the source has changed, and the replay's check will tell
+                set_state_from_json(self.generators[number], state)
+                self._used.add(number)
         self._by_pass[key] = self._at_start = self._states()
         if len(self._by_pass) > _KEPT_PASSES:
             del self._by_pass[next(iter(self._by_pass))]
 
     def used(self) -> list[int]:
         """The numbers of those that have moved. A source often reaches others, inside its libraries."""
-        self._used.update(n for n, state in enumerate(self._states()) if state_hash(state) != self._first[n])
+        self._used.update(n for n, state in enumerate(self._states()) if state_hash(state) != self._hashes[n])
         return sorted(self._used)
 
     def save(self) -> str:
@@ -60,7 +53,7 @@ class SourceGenerators:
 
     @contextmanager
     def rewound(self) -> Iterator[None]:
-        """Back at the start of the pass for a while, which leaves no trace."""
+        """Put them back to the start of the pass, and afterwards to where they are now."""
         now = self._states()
         self._set(self._at_start)
         try:

@@ -1,4 +1,4 @@
-"""All that the local code knows of workers on other machines. `ray/` is the one implementation."""
+"""All that the local code knows of workers on other machines."""
 
 from __future__ import annotations
 

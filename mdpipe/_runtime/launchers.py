@@ -75,7 +75,9 @@ def statements(strict: bool = False) -> Iterator[Statement]:
         said = _READERS.get(launcher, _read)(launcher)
         if launcher.rank in os.environ and launcher.size in os.environ and not _makes_sense(said):
             if strict:
-                found = " and ".join(f"{name}={os.environ[name]!r}" for name in launcher[:2])
+                found = " and ".join(
+                    f"{name}={os.environ[name]!r}" for name in (launcher.rank, launcher.size)
+                )
                 raise ValueError(f"{found} must be a rank, counted from 0, and the number of ranks")
         elif launcher in (MSRUN, RANK_TABLE) and _awaits_rank():
             yield said._replace(rank=None)

@@ -12,7 +12,7 @@ from mdpipe._shm import segment
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # for mallopt
 STACK_SIGNAL = signal.SIGWINCH  # harmless to a process that has no handler for it yet
 
-loading = False  # this is a template or an actor, and it is importing the modules that its ops come from
+loading = False  # this is a template or a remote worker, and it is importing the modules of its ops
 
 
 def page_up(offset: int) -> int:

@@ -11,13 +11,16 @@ _MAX_HANDOVER_S = 0.001  # CPU time for a chunk's messages, which keeps the work
 
 
 def _cpu_s() -> float:
-    """With that of the programs that it ran and waited for."""
+    """This process's CPU time, and that of the programs that it ran and waited for."""
     children = resource.getrusage(resource.RUSAGE_CHILDREN)
-    return time.process_time() + children[0] + children[1]
+    return time.process_time() + children.ru_utime + children.ru_stime
 
 
 class Stopwatch:
-    """Asking the kernel for delays is a tenth of a hop, so short chunks that keep their core skip it."""
+    """A delay is time spent waiting for a core.
+
+    Reading it from the kernel costs a tenth of a hop, so short chunks that kept their core skip that.
+    """
 
     def __init__(self) -> None:
         try:
@@ -45,9 +48,9 @@ class Stopwatch:
 
     def leave_out(self, since: tuple[float, float]) -> None:
         """The time from then to now was the supervisor's, not the op's."""
-        now = self.read()
-        self._began_s += now[0] - since[0]
-        self._delay_s += now[1] - since[1]
+        (then_s, delay_then_s), (now_s, delay_now_s) = since, self.read()
+        self._began_s += now_s - then_s
+        self._delay_s += delay_now_s - delay_then_s
 
     def stop(self) -> tuple[float, float, float | None]:
         """The chunk's busy time, CPU time and delay. CPU time counts from the last chunk's end."""

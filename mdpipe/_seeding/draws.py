@@ -38,6 +38,11 @@ def combine(*parts: int) -> int:
     return x
 
 
+def nth_key(base: int, number: int) -> int:
+    """A distinct key for each number. It is cheaper than `combine`, and less well mixed."""
+    return (base + number * _STEP) & _MASK
+
+
 def keyed(key: int, counters: NDArray[Any]) -> Keys:
     """The values of the stream named by `key`, at the given places."""
     return scramble(counters.astype(np.uint64) * _U(_STEP) + _U(key))

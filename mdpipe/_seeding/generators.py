@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib.machinery
 import random
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from types import ModuleType
 from typing import Any
 
@@ -29,9 +29,15 @@ def engine(generator: Any) -> Any:
     return generator._bit_generator if wraps else generator
 
 
-def global_engines() -> list[Any]:
+def global_generators() -> dict[str, Any]:
+    """By the names that saved states give them. torch's is left out until torch is imported."""
+    own = {"random": random._inst, "numpy": np.random.mtrand._rand}
     torch = sys.modules.get("torch")
-    return [random._inst, engine(np.random.mtrand._rand), *([torch.default_generator] if torch else [])]
+    return {"torch": torch.default_generator, **own} if torch else own
+
+
+def global_engines() -> list[Any]:
+    return [engine(generator) for generator in global_generators().values()]
 
 
 def seed_generator(generator: Any, key: int) -> None:
@@ -65,6 +71,26 @@ def set_state(generator: Any, state: Any) -> None:
         engine(generator).state = state
     else:
         generator.set_state(state)
+
+
+def set_state_from_json(generator: Any, state: Any) -> None:
+    """For a state that JSON has turned into lists."""
+    if isinstance(generator, random.Random):
+        version, words, spare_normal = state
+        state = version, tuple(words), spare_normal
+    elif isinstance(state, list):
+        state = sys.modules["torch"].ByteTensor(state)
+    set_state(generator, state)
+
+
+def global_states() -> dict[str, Any]:
+    return {name: get_state(generator) for name, generator in global_generators().items()}
+
+
+def set_global_states(states: Mapping[str, Any]) -> None:
+    generators = global_generators()
+    for name, state in states.items():
+        set_state(generators[name], state)
 
 
 def state_hash(state: Any) -> int:

@@ -13,6 +13,8 @@ from typing import Any
 
 import numpy as np
 
+from mdpipe._util.introspect import cell_values, namespace, nested_code
+
 _MAX_OBJECTS = 20_000
 _MAX_ITEMS = 256  # of one container: a long one is data
 _ATOMS = (type(None), bool, int, float, complex, str, bytes, range, np.generic, np.dtype)
@@ -21,25 +23,13 @@ _SKIPPED_PACKAGES = sys.stdlib_module_names | {"mdpipe", "numpy", "torch"}  # la
 _SLICE_ITEMS, _SLICE_DEPTH, _SLICE_OBJECTS = 1024, 12, 1 << 20
 
 
-def _codes(code: types.CodeType) -> Iterator[types.CodeType]:
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
-            yield from _codes(constant)
-
-
 def _names(function: types.FunctionType) -> list[str]:
-    return [name for code in _codes(function.__code__) for name in code.co_names]
+    return [name for code in nested_code(function.__code__) for name in code.co_names]
 
 
-def _captured(function: types.FunctionType) -> Iterator[Any]:
-    for cell in function.__closure__ or ():
-        try:
-            yield cell.cell_contents
-        except ValueError:  # not yet assigned
-            continue
-    yield from function.__defaults__ or ()
-    yield from (function.__kwdefaults__ or {}).values()
+def _captured(function: types.FunctionType) -> list[Any]:
+    defaults = *(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()
+    return [*cell_values(function).values(), *defaults]
 
 
 def _is_library(module: str | None) -> bool:
@@ -101,8 +91,7 @@ def _is_skipped(module: Any) -> bool:
 
 
 def _module_globals(module: Any) -> dict[str, Any]:
-    """Read past `__getattribute__`, where a lazy module would import itself."""
-    scope: dict[str, Any] = object.__getattribute__(module, "__dict__")
+    scope = namespace(module)
     return {} if _is_skipped(scope.get("__name__")) else scope
 
 
@@ -110,7 +99,7 @@ def _function_members(function: types.FunctionType) -> list[Any]:
     scope = function.__globals__
     names = [] if _is_skipped(scope.get("__name__")) else list(dict.fromkeys(_names(function)))
     found, modules = [scope[name] for name in names if name in scope], set()
-    captured = list(_captured(function))
+    captured = _captured(function)
     for values in (captured, found):
         for value in values:  # `found` grows, which follows `package.module.name`
             if issubclass(type(value), types.ModuleType) and id(value) not in modules:
@@ -183,7 +172,7 @@ class _Search:
 
     def _module_members(self, module: Any) -> list[Any]:
         scope = _module_globals(module)
-        if scope.get("__name__") == "__main__":  # a worker's is not the trainer's
+        if scope.get("__name__") == "__main__":  # a worker has another main module than the trainer
             return []
         return [value for value in list(scope.values()) if issubclass(type(value), self._wanted)]
 
@@ -196,7 +185,10 @@ class _Search:
             yield from self._without_data(part)
 
     def _without_data(self, items: list[Any]) -> list[Any]:
-        """Just the classes of records that hold only data, which is ten times as fast to rule out in bulk."""
+        """The items that must be searched one by one, or just their classes if they hold nothing but data.
+
+        Checking a slice of records in bulk is ten times as fast as searching each.
+        """
         level, classes = items, dict[int, type]()
         for _ in range(_SLICE_DEPTH):
             kinds = set(map(type, level))

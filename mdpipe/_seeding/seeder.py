@@ -15,36 +15,35 @@ import numpy as np
 from mdpipe._seeding import generators
 from mdpipe._seeding.draws import combine
 from mdpipe._seeding.generators import engine, seed_on_import, seed_opencv, seed_torch
-from mdpipe._seeding.reach import instances_within
-from mdpipe._seeding.reach import reachable as reachable
+from mdpipe._seeding.reach import instances_within, reachable
 from mdpipe._seeding.unseeded import unseeded
 from mdpipe._seeding.watching import Watch, can_watch
 
-_MAX_DISTANT = 64  # each costs about 10 µs a row
+_MAX_DISTANT = 64  # generators beyond those that `reachable` finds; seeding each costs about 10 µs a row
 _MIN_WATCHED_ROWS = 32  # a watch costs as much as seeding about ten rows
 _TRIAL_ROWS = 8  # watched one at a time, so that a function that draws on most rows has no chunk redone
 
 
-class Found:
+class FoundGenerators:
     """The generators within one function or dataset."""
 
     def __init__(self, root: Any) -> None:
-        self.root = root  # keeps its id taken
+        self.root = root  # `_found` goes by its id, which must not be reused
         self.generators = instances_within(root, generators.generator_types())
 
     def __reduce__(self) -> Any:
         return tuple, ()  # it means nothing in another process
 
 
-_found: weakref.WeakValueDictionary[int, Found] = weakref.WeakValueDictionary()
+_found: weakref.WeakValueDictionary[int, FoundGenerators] = weakref.WeakValueDictionary()
 
 
-def prepare_seeding(code: Iterable[Any]) -> list[Found]:
+def prepare_seeding(code: Iterable[Any]) -> list[FoundGenerators]:
     """Search once, in the template: in a worker it would copy every page of a large dataset.
 
     The results serve each `Seeder` for as long as the caller keeps them.
     """
-    results = [Found(root) for root in code if root is not None]
+    results = [FoundGenerators(root) for root in code if root is not None]
     _found.update({id(each.root): each for each in results})
     if results:
         unseeded.prepare()
@@ -67,13 +66,13 @@ def _near_generators(functions: list[Any]) -> list[Any]:
 def held_generators(functions: list[Any]) -> list[Any]:
     """A generator's place in this list is part of its seed.
 
-    The near ones come first, so that finding more distant ones changes no draw of theirs.
+    Those that `reachable` finds come first, so that the unlimited search changes no draw of theirs.
     """
     near = _near_generators(functions)
     known = {id(engine(each)) for each in (*near, *generators.global_engines())}
     distant = []
     for function in functions:
-        for generator in (_found.get(id(function)) or Found(function)).generators:
+        for generator in (_found.get(id(function)) or FoundGenerators(function)).generators:
             if id(engine(generator)) not in known and not isinstance(generator, random.SystemRandom):
                 known.add(id(engine(generator)))
                 distant.append(generator)
@@ -86,7 +85,7 @@ def held_generators(functions: list[Any]) -> list[Any]:
     return near + distant[:_MAX_DISTANT]
 
 
-class _Saved:
+class _Overwritten:
     """What seeding has overwritten in the trainer's process."""
 
     def __init__(self) -> None:
@@ -95,7 +94,7 @@ class _Saved:
 
 
 class _Borrowing(threading.local):
-    saved: _Saved | None = None
+    saved: _Overwritten | None = None
 
 
 _borrowing = _Borrowing()
@@ -106,7 +105,7 @@ class Seeder:
 
     def __init__(self, functions: Iterable[Any]) -> None:
         self.held = held_generators(list(functions))
-        self._draws = bool(self.held)  # or a watch has seen a global generator used
+        self._draws = bool(self.held)  # also set once a watch has seen a global generator used
         self._quiet_watches = 0
         self.spoilt_flights = 0  # overlapped runs in a row that drew from a shared generator
         if unseeded.active:
@@ -140,16 +139,12 @@ class Seeder:
         return [generators.state_hash(generators.get_state(each)) for each in self.held]
 
     def checkpoint(self, key: int) -> Callable[[], None]:
-        """What puts every generator back as it is now, for a retry of the row with this key."""
+        """A function that puts every generator back as it is now, for a retry of the row with this key."""
         saved = [(each, generators.get_state(each)) for each in self.held]
-        torch = sys.modules.get("torch")
-        states = random.getstate(), np.random.get_state(legacy=False), torch and torch.get_rng_state()
+        shared = generators.global_states()
 
         def rewind() -> None:
-            random.setstate(states[0])
-            np.random.set_state(states[1])
-            if torch is not None:
-                torch.set_rng_state(states[2])
+            generators.set_global_states(shared)
             self.seed_opencv(key)  # its state cannot be read
             for generator, state in saved:
                 generators.set_state(generator, state)
@@ -179,10 +174,10 @@ class StreamSeeder(Seeder):
     def __init__(self, source: Any) -> None:
         super().__init__(())
         self.held = _near_generators([source])
-        self.seeds_held = False  # only to finish a pass from an older state
+        self.seeds_held = False  # set only to finish a pass from a version 1 state, which did seed them
 
     def seed(self, key: int) -> None:
-        """Not OpenCV's either, which the source may have seeded for the whole pass."""
+        """It leaves OpenCV's generator alone too: the source may have seeded that for the whole pass."""
         self.seed_globals(key)
         if self.seeds_held:
             self.seed_held(key)
@@ -197,10 +192,9 @@ def restore_held() -> None:
 
 @contextmanager
 def global_generators_kept() -> Iterator[None]:
-    """For running ops in the trainer's own process."""
-    torch = sys.modules.get("torch")
-    states = random.getstate(), np.random.get_state(legacy=False), torch and torch.get_rng_state()
-    outer, saved = _borrowing.saved, _Saved()
+    """Run ops in the trainer's own process, and afterwards put back every generator that they seeded."""
+    states = generators.global_states()
+    outer, saved = _borrowing.saved, _Overwritten()
     _borrowing.saved = saved
     hooks = sys.meta_path
     if hooked := seed_on_import not in hooks:
@@ -213,9 +207,6 @@ def global_generators_kept() -> Iterator[None]:
             sys.meta_path = hooks
         restore_held()
         _borrowing.saved = outer
-        random.setstate(states[0])
-        np.random.set_state(states[1])
-        if torch is not None:
-            torch.set_rng_state(states[2])
+        generators.set_global_states(states)
         if saved.opencv is not None:  # its state cannot be set, so it goes on from a draw of its own
             seed_opencv(saved.opencv)

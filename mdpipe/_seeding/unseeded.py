@@ -18,10 +18,11 @@ from typing import Any
 
 from mdpipe._seeding.generators import engine, generator_types, get_state, global_engines, state_hash
 from mdpipe._seeding.reach import reachable
+from mdpipe._util.introspect import namespace
 
-_EARLY_TASKS = 3  # each of these is followed by a check
-_MAX_REPORTS = 8  # a worker; finding the holder of each takes a search
-_PAUSE = 200  # after them, checks are this many times their own cost apart
+_EARLY_TASKS = 3  # a worker's first tasks are each followed by a check
+_MAX_REPORTS = 8  # for each worker; finding the holder of each takes a search
+_PAUSE = 200  # after the early tasks, the time between checks is this many times the cost of one
 
 
 def _generators_among(values: list[Any]) -> list[Any]:
@@ -47,7 +48,7 @@ def _all_objects() -> list[Any]:
 
 def _attributes(value: Any) -> dict[str, Any]:
     try:
-        return dict(object.__getattribute__(value, "__dict__"))
+        return dict(namespace(value))
     except (AttributeError, TypeError, ValueError):
         return {}
 
@@ -73,22 +74,22 @@ class UnseededGenerators:
     def __init__(self) -> None:
         self.seeded: dict[int, Any] = {}  # by the id of the engine
         self._states: dict[int, tuple[Any, int]] = {}
-        self._said: mmap.mmap | None = None
+        self._warned: mmap.mmap | None = None
         self._tasks = self._reports = 0
         self._due = 0.0
 
     @property
     def active(self) -> bool:
-        return self._said is not None
+        return self._warned is not None
 
     def prepare(self) -> None:
         """In the template, so that no worker need touch the pages of the objects that it inherits."""
         # The workers share these flags, one for each text, so that only one of them gives a warning.
-        self._said = self._said or mmap.mmap(-1, mmap.PAGESIZE)
+        self._warned = self._warned or mmap.mmap(-1, mmap.PAGESIZE)
         self._states.clear()
-        self._note(_generators_among(_all_objects()))
+        self._track(_generators_among(_all_objects()))
 
-    def _note(self, generators: Iterable[Any]) -> None:
+    def _track(self, generators: Iterable[Any]) -> None:
         known = {*map(id, global_engines()), *self.seeded, *self._states}
         # A wrapper comes before its bit generator, since it is the one that the user holds.
         for generator in sorted(generators, key=lambda each: engine(each) is each):
@@ -97,11 +98,11 @@ class UnseededGenerators:
                 self._states[name] = generator, state_hash(get_state(generator))
 
     def warn_once(self, text: str) -> None:
-        if self._said is not None:
-            flag = zlib.crc32(text.encode()) % len(self._said)
-            if self._said[flag]:
+        if self._warned is not None:
+            flag = zlib.crc32(text.encode()) % len(self._warned)
+            if self._warned[flag]:
                 return
-            self._said[flag] = 1
+            self._warned[flag] = 1
         logging.getLogger("mdpipe").warning("%s", text)
 
     def check(self, op: str, code: list[Any]) -> None:
@@ -119,7 +120,7 @@ class UnseededGenerators:
         found = _generators_among(gc.get_objects())  # only what was made since the fork
         if "torch" in sys.modules:  # the collector does not track its generators
             found += _generators_among(list(reachable(code)))
-        self._note(found)
+        self._track(found)
         self._due = time.monotonic() + _PAUSE * (time.thread_time() - began)
 
     def _report(self, op: str, generator: Any, code: list[Any]) -> None:

@@ -36,7 +36,7 @@ class Verbatim:
         self.value = value
 
 
-class _Frame(bytes):
+class _PickledValue(bytes):
     """A value that is already pickled."""
 
 
@@ -148,7 +148,7 @@ class ColumnBuilder:
         if array is None:
             entry = value
             if kind not in (str, np.str_, bytes):
-                entry = _Frame(objects.dump(value.value if kind is Verbatim else value))
+                entry = _PickledValue(objects.dump(value.value if kind is Verbatim else value))
             return self._append_mixed(entry, len(entry))
         self._check(array.nbytes)
         if not row:
@@ -212,7 +212,7 @@ def _texts(values: Iterable[Any]) -> Blobs | None:
 
 
 def _frame(entry: Any) -> bytes:
-    if type(entry) is _Frame:
+    if type(entry) is _PickledValue:
         return entry
     return objects.dump(as_text(entry) if type(entry) is str else entry)
 

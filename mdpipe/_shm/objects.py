@@ -11,6 +11,7 @@ import struct
 import sys
 import weakref
 import zlib
+from collections.abc import Callable
 from typing import Any
 
 import cloudpickle
@@ -36,7 +37,7 @@ def aligned(size: int) -> int:
 
 
 def to_wire(description: Any) -> bytes:
-    """Of a schema or a layout. It goes with every chunk, so that of many columns is compressed."""
+    """A schema or a layout as bytes. They travel with every chunk, so long ones are compressed."""
     wire = pickle.dumps(description)
     return wire if len(wire) < _PLAIN_WIRE_BYTES else zlib.compress(wire)
 
@@ -71,7 +72,7 @@ def numpy_of(value: Any) -> NDArray[Any] | None:
     return array if array.flags.c_contiguous else array.copy()
 
 
-class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+class RowPickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, type) and value in _tokens:
             return _shared_class, (_tokens[value],)
@@ -82,17 +83,22 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return super().reducer_override(value)
 
 
-def dump(value: Any) -> bytes:
-    buffers: list[memoryview] = []
+def set_aside(buffers: list[memoryview], min_bytes: int) -> Callable[[pickle.PickleBuffer], bool]:
+    """A pickler's `buffer_callback` that keeps large buffers out of the pickle, and appends them here."""
 
     def keep_in_band(buffer: pickle.PickleBuffer) -> bool:
         raw = buffer.raw()
-        if raw.nbytes >= _IN_PLACE_BYTES:
+        if raw.nbytes >= min_bytes:
             buffers.append(raw)
-        return raw.nbytes < _IN_PLACE_BYTES
+        return raw.nbytes < min_bytes
 
+    return keep_in_band
+
+
+def dump(value: Any) -> bytes:
+    buffers: list[memoryview] = []
     file = io.BytesIO()
-    Pickler(file, protocol=5, buffer_callback=keep_in_band).dump(value)
+    RowPickler(file, protocol=5, buffer_callback=set_aside(buffers, _IN_PLACE_BYTES)).dump(value)
     at = 8 + 16 * (1 + len(buffers))
     index, parts = [at, file.tell()], list[Any]([file.getbuffer()])
     at += file.tell()

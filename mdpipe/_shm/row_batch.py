@@ -1,8 +1,8 @@
 """Rows with named columns. A column that nobody changes stays where it is, unread.
 
-A block is a layout (which field of which part each name means) and its parts. A part is a record
-batch in a slot, or a new column. Layouts are interned and their changes cached, so the cost of a
-hop does not depend on how many columns travel by reference.
+A row batch is a list of parts and a layout. A part is an Arrow record batch in a slot, or a new column. The
+layout maps each column's name to a part and a field of it. Layouts are interned and their changes cached, so
+the cost of a hop does not depend on how many columns travel by reference.
 """
 
 from __future__ import annotations
@@ -25,7 +25,7 @@ Viewer = Callable[[Extent], Memory]
 Entry = tuple[str, int, int]  # name, part, field
 
 KEY = "mdpipe.key"
-"""The first column of every block: uint64 (hash, source's stage, position, index) for each row."""
+"""The first column of every row batch: uint64 (hash, source's stage, position, index) for each row."""
 
 
 class Stored(NamedTuple):
@@ -34,9 +34,17 @@ class Stored(NamedTuple):
     extent: Extent
     body: int  # the offset of its data in the slot
     schema: bytes
-    start: int  # the first of its rows that the block uses
-    fold: tuple[int, ...]  # the sizes of the batches that its rows are grouped into, outermost first
+    start: int  # the first of its rows that the row batch uses
+    batch_axes: tuple[int, ...]  # the sizes of the batches that its rows are grouped into, outermost first
     row_bytes: int
+
+    def from_row(self, row: int) -> Stored:
+        extent, body, schema, start, batch_axes, row_bytes = self
+        return Stored(extent, body, schema, start + row * math.prod(batch_axes), batch_axes, row_bytes)
+
+    def batched(self, size: int) -> Stored:
+        extent, body, schema, start, batch_axes, row_bytes = self
+        return Stored(extent, body, schema, start, (size, *batch_axes), row_bytes * size)
 
 
 Part = Stored | Column
@@ -88,7 +96,7 @@ def _replaced(
 ) -> tuple[Layout, tuple[int, ...]]:
     places = layout.places | {name: (parts + index, 0) for index, name in enumerate(new)}
     names = (KEY, *replaced_names(layout.names, old, new))
-    return _compact([(name, places[name][0], places[name][1]) for name in names])
+    return _compact([(name, *places[name]) for name in names])
 
 
 @functools.lru_cache(maxsize=1024)
@@ -124,7 +132,7 @@ def _all_dense(layout: Layout, parts: tuple[bytes | bool, ...]) -> bool:
 
 
 class RowBatch:
-    """A block with keys and no other column stands for bad rows, which a later op will replace."""
+    """One with keys and no other column is a run of holes: bad rows that a later op will replace."""
 
     __slots__ = ("layout", "parts", "rows", "viewer")
 
@@ -164,17 +172,17 @@ class RowBatch:
             return part
         viewer = viewer or self.viewer
         assert viewer is not None
-        extent, body, wire, start, fold, _ = part
+        extent, body, wire, start, batch_axes, _ = part
         schema = schema_from_wire(wire)
         if schema.fields[field].form == "dense":
-            return Dense(read_dense(field, viewer(extent), body, schema, start, (self.rows, *fold)))
+            return Dense(read_dense(field, viewer(extent), body, schema, start, (self.rows, *batch_axes)))
         return read_column(viewer(extent), body, schema, field).slice(start, start + self.rows)
 
     def columns(self) -> list[Column]:
         return [self.column(name) for name in self.layout.names]
 
     def dense_copies(self) -> list[NDArray[Any]]:
-        """Copy every column of a dense block out of shared memory. A single row loses its first axis.
+        """Copy every column of a dense row batch out of shared memory. A single row loses its first axis.
 
         It opens each part once, so with many columns it is much faster than `columns`.
         """
@@ -182,7 +190,7 @@ class RowBatch:
         opened = []
         for part in self.parts:
             assert isinstance(part, Stored)
-            rows = part.fold if self.rows == 1 else (self.rows, *part.fold)
+            rows = part.batch_axes if self.rows == 1 else (self.rows, *part.batch_axes)
             opened.append(
                 (self.viewer(part.extent), part.body, schema_from_wire(part.schema), part.start, rows)
             )
@@ -192,9 +200,7 @@ class RowBatch:
         if start == 0 and stop == self.rows:
             return self
         parts: list[Part] = [
-            Stored(*part[:3], part.start + start * math.prod(part.fold), *part[4:])
-            if isinstance(part, Stored)
-            else part.slice(start, stop)
+            part.from_row(start) if isinstance(part, Stored) else part.slice(start, stop)
             for part in self.parts
         ]
         return RowBatch(stop - start, self.layout, parts, self.viewer)
@@ -215,11 +221,11 @@ class RowBatch:
         forms = [part.schema if isinstance(part, Stored) else isinstance(part, Dense) for part in self.parts]
         return _all_dense(self.layout, tuple(forms))
 
-    def fold(self, size: int) -> RowBatch:
+    def batched(self, size: int) -> RowBatch:
         """The same dense rows as batches, without a copy."""
         rows = self.rows // size
         parts: list[Part] = [
-            Stored(*part[:4], (size, *part.fold), part.row_bytes * size)
+            part.batched(size)
             if isinstance(part, Stored)
             else Dense(part.array.reshape(rows, size, *part.array.shape[1:]))  # type: ignore[union-attr]
             for part in self.parts
@@ -227,7 +233,8 @@ class RowBatch:
         return RowBatch(rows, self.layout, parts, self.viewer)
 
     def _derive(self, change: tuple[Layout, tuple[int, ...]], parts: Sequence[Part]) -> RowBatch:
-        return RowBatch(self.rows, change[0], [parts[index] for index in change[1]], self.viewer)
+        layout, used = change
+        return RowBatch(self.rows, layout, [parts[index] for index in used], self.viewer)
 
     def replace(self, old: tuple[str, ...], new: tuple[str, ...], columns: Sequence[Column]) -> RowBatch:
         return self._derive(_replaced(self.layout, len(self.parts), old, new), [*self.parts, *columns])
@@ -248,7 +255,7 @@ class RowBatch:
 def merge(
     row_batches: Sequence[RowBatch], allocate: Callable[[tuple[int, ...], Any], NDArray[Any]]
 ) -> RowBatch:
-    """A copy of blocks with the same names, as one."""
+    """A copy of row batches with the same names, as one."""
     columns: list[Column] = []
     for name in row_batches[0].names:
         pieces = [row_batch.column(name) for row_batch in row_batches]

@@ -21,10 +21,10 @@ from mdpipe._schedule.resume import Records
 from mdpipe.dataset import _tree
 from mdpipe.dataset._graph import Node
 
-Layout = Mapping[str, Any]  # "shards" and "batch_sizes"
+Sharding = Mapping[str, Any]  # a state's "shards", each as (count, number, exact), and its "batch_sizes"
 
 
-def translate(root: Node, plan: Plan, theirs: Layout, ours: Layout, saved: Records) -> Records:
+def translate(root: Node, plan: Plan, theirs: Sharding, ours: Sharding, saved: Records) -> Records:
     """The saved records as this rank needs them. `root` is the plan's graph with its ops."""
     try:
         _check_indexed(root, plan)
@@ -34,17 +34,21 @@ def translate(root: Node, plan: Plan, theirs: Layout, ours: Layout, saved: Recor
         return _resized(root, theirs, ours, saved)
     except ValueError as error:
         raise ValueError(
-            f"the state is from {_words(theirs)}, and cannot go on as {_words(ours)}: {error}"
+            f"the state is from {_describe(theirs)}, and cannot go on as {_describe(ours)}: {error}"
         ) from None
 
 
-def _counts(layout: Layout) -> list[int]:
-    return [shard[0] for shard in layout["shards"]]
+def _counts(sharding: Sharding) -> list[int]:
+    return [count for count, _, _ in sharding["shards"]]
 
 
-def _words(layout: Layout) -> str:
-    count, number, _ = max(layout["shards"])
-    return f"shard {number} of {count} with batches of {[*layout['batch_sizes'], 1][0]}"
+def _batch_size(sharding: Sharding) -> int:
+    return next(iter(sharding["batch_sizes"]), 1)
+
+
+def _describe(sharding: Sharding) -> str:
+    count, number, _ = max(sharding["shards"])
+    return f"shard {number} of {count} with batches of {_batch_size(sharding)}"
 
 
 def _check_indexed(root: Node, plan: Plan) -> None:
@@ -56,16 +60,16 @@ def _check_indexed(root: Node, plan: Plan) -> None:
             raise ValueError(f"the position of {placed.name} depends on the shard's own rows{own}")
 
 
-def _check_alike(root: Node, theirs: Layout, ours: Layout) -> None:
+def _check_alike(root: Node, theirs: Sharding, ours: Sharding) -> None:
     """Shards of one length have the same records, so one rank's state serves them all."""
     for node, old, new in zip(root.walk(), _as_on(root, theirs).walk(), _as_on(root, ours).walk()):
         if not node.inputs and (before := _tree.length(old)) != (now := _tree.length(new)):
             raise ValueError(f"the two shards of {node.label} have {before} and {now} rows")
 
 
-def _as_on(root: Node, layout: Layout) -> Node:
-    """The graph as a rank with this layout has it."""
-    shards, sizes = iter(layout["shards"]), iter(layout["batch_sizes"])
+def _as_on(root: Node, sharding: Sharding) -> Node:
+    """The graph as a rank with this sharding has it."""
+    shards, sizes = iter(sharding["shards"]), iter(sharding["batch_sizes"])
 
     def rebuilt(node: Node) -> Node:
         node = replace(node, inputs=tuple(map(rebuilt, node.inputs)))
@@ -81,13 +85,13 @@ def _as_on(root: Node, layout: Layout) -> Node:
     return rebuilt(root)
 
 
-def _resized(root: Node, theirs: Layout, ours: Layout, saved: Records) -> Records:
+def _resized(root: Node, theirs: Sharding, ours: Sharding, saved: Records) -> Records:
     nodes = list(root.walk())
     batches = [node for node in nodes if node.traits.batches]
     rows = list(batches[0].inputs[0].walk()) if batches else nodes
     if len(batches) > 1 or any(node not in rows for node in nodes if not node.inputs):
         raise ValueError("all rows must pass through one BatchOp, and no other")
-    size, old_size = [*ours["batch_sizes"], 1][0], [*theirs["batch_sizes"], 1][0]
+    size, old_size = _batch_size(ours), _batch_size(theirs)
     for old_count, count in zip(_counts(theirs), _counts(ours)):
         if old_count * old_size != count * size:
             raise ValueError(f"the global batch would change from {old_count * old_size} to {count * size}")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable, Generator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -38,7 +38,12 @@ def each_array(value: Any, convert: Callable[[Any], Any], *also: type) -> Any:
     return convert(value) if isinstance(value, also) else value
 
 
-class _Ahead(Iterator[Any]):
+class _Delivered(NamedTuple):
+    position: Position
+    steps_after: int = 0  # items delivered past it; only a state from an earlier release has any
+
+
+class _ReadAhead(Iterator[Any]):
     """An iterator that is read ahead of its user, so its state is that of an earlier position."""
 
     def position(self) -> Position:
@@ -61,27 +66,27 @@ class Batches:
         self._send = send
         self._prefetch = check_int("prefetch", prefetch, 0, MAX_DEPTH)
         check_bool("as_dict", as_dict)
-        self._iterator = _Ahead(
+        self._iterator = _ReadAhead(
             dataset._node,
             config._snapshot(),
             None,
             lambda names, row: dict(zip(names, row)) if as_dict else list(row),
         )
-        self._stand()
+        self._end_loop()
 
-    def _stand(self, steps_after: int = 0) -> None:
-        """Stand between loops, where the iterator is."""
-        self._delivered = self._iterator.position(), steps_after
-        self._loop: object = None  # stands for the `for` that is under way, or was broken off
+    def _end_loop(self, steps_after: int = 0) -> None:
+        """End any `for` that is under way, and take the iterator's position as the one delivered."""
+        self._delivered = _Delivered(self._iterator.position(), steps_after)
+        self._loop: object = None  # a token for the `for` that is under way, or was broken off
 
     def __len__(self) -> int:
         return len(self._dataset)
 
     def __iter__(self) -> Generator[Any, None, None]:
         if self._loop is not None:
-            self.set_epoch(self._delivered[0].epoch + 1)
+            self.set_epoch(self._delivered.position.epoch + 1)
         self._loop = loop = object()
-        for _ in range(self._delivered[1]):
+        for _ in range(self._delivered.steps_after):
             next(self._iterator)
         ahead: deque[tuple[Callable[[], Any], Position] | BaseException] = deque()
         while True:
@@ -89,13 +94,14 @@ class Batches:
                 ahead.append(self._fetch())
             first = ahead.popleft()
             if isinstance(first, StopIteration):
-                self._stand()
+                self._end_loop()
                 return
             if isinstance(first, BaseException):
                 raise first
-            item = first[0]()
-            self._delivered = first[1], 0
-            del first
+            arrive, position = first
+            item = arrive()
+            self._delivered = _Delivered(position)
+            del first, arrive
             yield item
             if self._loop is not loop:
                 raise RuntimeError("another loop or position has taken over from this loop")
@@ -128,7 +134,7 @@ class Batches:
     def set_epoch(self, epoch: int) -> None:
         """Make the next `for` this epoch, counted from 0."""
         self._iterator.set_epoch(epoch)
-        self._stand()
+        self._end_loop()
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last item delivered, not the last prefetched, as JSON-serialisable data."""
@@ -150,4 +156,4 @@ class Batches:
         # Earlier releases saved a position now and then, and the count of items delivered since.
         steps = check_int("the state's steps_after", state["steps_after"], 0, _MAX_STEPS_AFTER)
         self._iterator.load_state_dict(state["iterator"])
-        self._stand(steps)
+        self._end_loop(steps)

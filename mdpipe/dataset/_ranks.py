@@ -10,7 +10,7 @@ from mdpipe._ops.counting import SkipOp, TakeOp
 from mdpipe._ops.generator_source import GeneratorOp
 from mdpipe._ops.mix import MixOp
 from mdpipe._ops.op import ENDLESS
-from mdpipe._ops.order import Selection, Window
+from mdpipe._ops.order import Selection, Subrange
 from mdpipe._ops.split_source import SplitReaderOp
 from mdpipe._ops.subset import SubsetOp
 from mdpipe._ops.zip import ZipOp
@@ -79,7 +79,7 @@ def _sharded_op(source: Node, place: dict[str, Any]) -> Any:
             op.count_rows()  # once here, and not again in each worker
         return op
     whole: Selection = op.selection
-    order = whole.order if whole.length == whole.order.length else Window(whole.order, 0, whole.length)
+    order = whole.order if whole.length == whole.order.length else Subrange(whole.order, 0, whole.length)
     return replace(op, selection=Selection(order, **place))
 
 
@@ -101,7 +101,7 @@ def window(node: Node, start: int, stop: int | None) -> Node | None:
     if whole is None or whole.num_shards > 1:
         return None
     last = whole.length if stop is None else min(check_int("stop", stop, 0, 2**62), whole.length)
-    order = Window(whole.order, check_int("start", start, 0, 2**62), max(0, last - start))
+    order = Subrange(whole.order, check_int("start", start, 0, 2**62), max(0, last - start))
     op = replace(cast(Any, node.op), selection=Selection(order))
     return _nodes.changed(node, op, "window", {"start": start, "stop": stop})
 
@@ -116,7 +116,7 @@ def _check_passable(node: Node) -> None:
         reason = "it is stateful, and would no longer see every row"
     elif isinstance(node.op, SubsetOp):
         reason, advice = "it picks rows by their place", "split the source itself"
-    elif isinstance(node.op, ZipOp) and (len(ways := set(map(_dealing, node.inputs))) > 1 or None in ways):
+    elif isinstance(node.op, ZipOp) and (len(ways := set(map(_division, node.inputs))) > 1 or None in ways):
         reason = "its inputs are not sources of one kind and length, so other rows would be paired"
         advice = "zip such sources first, or shard each input"
     else:
@@ -124,8 +124,8 @@ def _check_passable(node: Node) -> None:
     raise ValueError(f"cannot shard after {node.label}: {reason}; {advice}")
 
 
-def _dealing(node: Node) -> tuple[bool, float] | None:
-    """How an input is divided: whether in runs (files) or in strides, and how many rows it has.
+def _division(node: Node) -> tuple[bool, float] | None:
+    """How an input is divided: whether in consecutive rows (files) or in strides, and how many rows it has.
 
     Two inputs stay paired after sharding if this is the same for both. None means that it is not known.
     """
@@ -133,7 +133,7 @@ def _dealing(node: Node) -> tuple[bool, float] | None:
     if plain is None or (rows := _tree.length(plain)) is None:
         return None
     if plain.op.row_wise or isinstance(plain.op, ZipOp):
-        return _dealing(plain.inputs[0])
+        return _division(plain.inputs[0])
     runs = isinstance(plain.op, SplitReaderOp)
     return None if plain.inputs or (runs and plain.op.draws_order()) else (runs, rows)
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Generator, Iterable, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 from logging import WARNING
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -29,13 +29,29 @@ def _tensors(names: tuple[str, ...], row: tuple[Any, ...]) -> list[Any]:
     return [as_tensor(value) for value in row]
 
 
-def _named(names: tuple[str, ...], row: tuple[Any, ...]) -> tuple[tuple[str, ...], tuple[Any, ...]]:
-    return names, row
+class _NamedRow(NamedTuple):
+    names: tuple[str, ...]
+    values: tuple[Any, ...]
+
+
+class _LoopIterator(Iterator[list[Any]]):
+    """The pipeline behind `for row in dataset`, which is kept from one loop to the next."""
+
+    def __init__(self, root: Node, settings: Settings) -> None:
+        super().__init__(root, settings, None, _tensors)
+        self.settings = settings
+
+    def can_serve(self, settings: Settings) -> bool:
+        return settings == self.settings and not self._run.closed
+
+    def begin_loop(self, epoch: int) -> None:
+        self.set_epoch(epoch)
+        self._run.refresh()
 
 
 class Readable:
     _node: Node
-    _resting: tuple[Settings, Iterator[list[Any]]] | None = None  # kept between `for` loops
+    _resting: _LoopIterator | None = None  # kept between `for` loops
     _loops = 0
 
     def _iterate(self, node: Node, num_epochs: int, ordered: bool, convert: Convert[_T]) -> Iterator[_T]:
@@ -91,39 +107,35 @@ class Readable:
 
         The workers stay between loops while those are unchanged, until the dataset is dropped.
         """
-        settings, resting, self._resting = config._snapshot(), self._resting, None
-        if resting is not None and resting[0] == settings and not resting[1]._run.closed:
-            rows = resting[1]
-        else:
-            if resting is not None and resting[0].seed != settings.seed:
+        settings, rows, self._resting = config._snapshot(), self._resting, None
+        if rows is None or not rows.can_serve(settings):
+            if rows is not None and rows.settings.seed != settings.seed:
                 self._loops = 0
-            rows = self._iterate(self._node, -1, True, _tensors)
-        del resting
-        rows.set_epoch(self._loops)
-        rows._run.refresh()
+            rows = _LoopIterator(self._node, settings)
+        rows.begin_loop(self._loops)
         self._loops += 1
         try:
             for row in rows:  # noqa: UP028 (`yield from` would close the iterator after a break)
                 yield row
         finally:
-            self._resting = settings, rows
+            self._resting = rows
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_resting"}
 
-    def _ask(self, node: Node) -> Iterator[tuple[tuple[str, ...], tuple[Any, ...]]]:
-        return Iterator(node, replace(config._snapshot(), workers=1, depth=1), 1, _named, quiet=True)
+    def _probe(self, node: Node) -> Iterator[_NamedRow]:
+        return Iterator(node, replace(config._snapshot(), workers=1, depth=1), 1, _NamedRow, quiet=True)
 
     @cached_property
-    def _first_row(self) -> tuple[tuple[str, ...], tuple[Any, ...]]:
-        with self._ask(_nodes.take(self._node, 1)) as rows:
-            return next(rows, ((), ()))
+    def _first_row(self) -> _NamedRow:
+        with self._probe(_nodes.take(self._node, 1)) as rows:
+            return next(rows, _NamedRow((), ()))
 
     @cached_property
     def _size(self) -> int:
         rows = _tree.length(_tree.with_steps_per_epoch(self._node))
         if rows is None:
-            with self._ask(self._node) as counted:
+            with self._probe(self._node) as counted:
                 return sum(1 for _ in counted)
         return -1 if rows == ENDLESS else int(rows)
 
@@ -147,16 +159,16 @@ class Readable:
 
     def get_col_names(self) -> list[str]:
         """The column names, in order."""
-        return list(self._node.columns or self._first_row[0])
+        return list(self._node.columns or self._first_row.names)
 
     def output_shapes(self, estimate: bool = False) -> list[list[Any]]:
         """The shape of each column in the first item.
 
         With `estimate`, the first 10 items are read, and a size that varies among them is None.
         """
-        rows = [self._first_row[1]]
+        rows = [self._first_row.values]
         if check_bool("estimate", estimate):
-            with self._ask(_nodes.take(self._node, 10)) as first:
+            with self._probe(_nodes.take(self._node, 10)) as first:
                 rows = [row for _, row in first]
         columns = [[getattr(value, "shape", ()) for value in column] for column in zip(*rows)]
         return [[None if len(set(sizes)) > 1 else sizes[0] for sizes in zip(*each)] for each in columns]
@@ -164,11 +176,11 @@ class Readable:
     def output_types(self) -> list[np.dtype[Any]]:
         """The dtype of each column in the first item; `object` where it has none."""
         values = [
-            np.asarray(value) if isinstance(value, str | bytes) else value for value in self._first_row[1]
+            np.asarray(value) if isinstance(value, str | bytes) else value for value in self._first_row.values
         ]
         return [value.dtype if isinstance(value, np.ndarray) else np.dtype(object) for value in values]
 
-    def _spine(self) -> Iterable[Node]:
+    def _main_branch(self) -> Iterable[Node]:
         node = self._node
         while node.inputs:
             yield node
@@ -176,11 +188,11 @@ class Readable:
 
     def get_batch_size(self) -> int:
         """The size given to the last `batch`: 1 if there is none, and -1 if it varies."""
-        return next(filter(None, (node.op.batch_size() for node in self._spine())), 1)
+        return next(filter(None, (node.op.batch_size() for node in self._main_branch())), 1)
 
     def get_repeat_count(self) -> int:
         """The count given to the last `repeat`: 1 if there is none, and -1 for no end."""
-        ops = (node.op for node in self._spine())
+        ops = (node.op for node in self._main_branch())
         return next((op.count or -1 for op in ops if isinstance(op, RepeatOp) and op.count != 1), 1)
 
 
@@ -193,4 +205,6 @@ def open_rows(result: Any, seed: int) -> Iterable[tuple[tuple[str, ...], Sequenc
     """Inside a worker: the rows of a dataset that a flat_map's function returned."""
     if not isinstance(result, Readable):
         return None
-    return Iterator(result._node, Settings(seed=seed, debug=True, max_row_bytes=2**62), 1, _named, quiet=True)
+    return Iterator(
+        result._node, Settings(seed=seed, debug=True, max_row_bytes=2**62), 1, _NamedRow, quiet=True
+    )

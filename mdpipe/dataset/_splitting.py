@@ -77,7 +77,7 @@ def at_source(node: Node, seed: int | None, start: int, stop: int) -> Node | Non
     elif isinstance(order, Sequential):
         part = Listed(order.indices(0, places))
     elif isinstance(order, Listed):
-        part = Listed(order._values[places], order._shuffle)
+        part = order.subset(places)
     else:
         return None
     op = replace(cast(Any, node.op), selection=Selection(part))

@@ -18,7 +18,7 @@ from mdpipe.dataset._graph import Node
 VERSION = 2  # version 1 is a subset of it
 
 
-def _digest(value: Any) -> str:
+def checksum(value: Any) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
 
 
@@ -32,7 +32,7 @@ class StateFormat:
         """Shards and batch sizes stand apart from the ops, since a job may resume on other ranks."""
         ops = []
         for node, placed in zip(self._root.walk(), self._plan.root.walk()):
-            ops.append([placed.name, _digest([*node.traits.fingerprint(), node.op.fingerprint()])])
+            ops.append([placed.name, checksum([*node.traits.fingerprint(), node.op.fingerprint()])])
         return {
             "ops": ops,
             "batch_sizes": [node.traits.group for node in self._root.walk() if node.traits.batches],
@@ -54,7 +54,7 @@ class StateFormat:
             ],
         }
         own: dict[str, Any] = json.loads(json.dumps(state))
-        return own | {"checksum": _digest(own)}
+        return own | {"checksum": checksum(own)}
 
     def read(self, state: Any) -> tuple[Cursor, int]:
         if not isinstance(state, Mapping):
@@ -67,7 +67,7 @@ class StateFormat:
             )
         try:
             own = json.loads(json.dumps(dict(state)))
-            whole = own.pop("checksum") == _digest(own)
+            whole = own.pop("checksum") == checksum(own)
         except (TypeError, ValueError, KeyError, RecursionError):
             whole = False
         if not whole:

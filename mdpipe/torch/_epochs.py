@@ -13,16 +13,19 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.data import IterDataPipe, MapDataPipe, _utils, dataloader, graph_settings
 
+from mdpipe._ops.op import Op
+from mdpipe._ops.replay import has_state
 from mdpipe._plan.errors import Failure, Fatal, Overdue, PipelineError
 from mdpipe._runtime.trainer.run import original_error
 from mdpipe._seeding.draws import combine
 from mdpipe._seeding.seeder import global_generators_kept
+from mdpipe._seeding.tracking import GlobalTracker
 from mdpipe.torch._errors import also_of_its_own_type
-from mdpipe.torch._generators import Generators, GlobalStates, as_text, restore_globals
-from mdpipe.torch._parcels import LOST_STATE, Parcel
-from mdpipe.torch._pools import Pools, Shape
-from mdpipe.torch._positions import Indices, Snapshot, Streams, unpickled
-from mdpipe.torch._reading import Bookmark, LoaderSpec, Replica, Stream, has_state
+from mdpipe.torch._generators import Generators, as_text, restore_globals
+from mdpipe.torch._pools import Pools, PoolsConfig
+from mdpipe.torch._positions import EpochPosition, SamplerPosition, Snapshot, StreamPositions, unpickled
+from mdpipe.torch._reading import Bookmark, LoaderArgs, Replica, Stream
+from mdpipe.torch._transport import LOST_STATE, BatchResult
 from mdpipe.torch._workers import FetchOp, StreamOp
 
 _PINNED_AHEAD = 2
@@ -44,7 +47,7 @@ def attempt(state_dict: Callable[[], Any]) -> Any:
 class Start(NamedTuple):
     """What a loaded state says of the epoch to open."""
 
-    seeds: dict[str, Any] | None = None  # with these nothing is drawn, as in the run that saved them
+    seeds: dict[str, Any] | None = None  # given, the epoch draws no new ones
     position: dict[str, Any] | None = None
     streams: list[Any] | None = None  # between epochs: the own state of each copy of an iterable dataset
 
@@ -57,7 +60,11 @@ class Progress:
     """
 
     def __init__(
-        self, position: Indices | Streams, base_seed: int, shared_seed: int | None, passes: int
+        self,
+        position: EpochPosition,
+        base_seed: int,
+        shared_seed: int | None,
+        passes: int,
     ) -> None:
         self.position = position
         self.base_seed = base_seed
@@ -91,22 +98,22 @@ class _LoaderIterator(dataloader._BaseDataLoaderIter):
             init = partial(dataloader._sharding_worker_init_fn, init, self._world_size, self._rank)
         size = batch_size_of(loader)
         size = size if type(size) is int and size > 0 else 1
-        self._recipe = LoaderSpec(
+        self._args = LoaderArgs(
             self._dataset, self._collate_fn, self._auto_collation, size, self._drop_last, init
         )
 
-    def _new_position(self, earlier: list[Any]) -> Indices | Streams:
-        if self._recipe.streams:
-            return Streams(earlier)
-        return Indices(self._index_sampler, self._generators, self._auto_collation, self._skipped)
+    def _new_position(self, earlier: list[Any]) -> EpochPosition:
+        if self._args.streams:
+            return StreamPositions(earlier)
+        return SamplerPosition(self._index_sampler, self._generators, self._auto_collation, self._skipped)
 
-    def _loaded(self, saved: dict[str, Any]) -> Indices | Streams:
+    def _loaded(self, saved: dict[str, Any]) -> EpochPosition:
         position = self._new_position([])
         position.load(saved)
         self._num_yielded = position.steps
         return position
 
-    def _begin(self, position: Indices | Streams, passes: int) -> None:
+    def _begin(self, position: EpochPosition, passes: int) -> None:
         self.progress = Progress(position, int(self._base_seed), self._shared_seed, passes)
 
     def __next__(self) -> Any:
@@ -126,49 +133,50 @@ class InProcess(_LoaderIterator):
     def __init__(self, loader: Any, start: Start) -> None:
         super().__init__(loader, start)
         position = self._new_position([None]) if start.position is None else self._loaded(start.position)
-        if isinstance(position, Indices) and start.position is None:
+        if isinstance(position, SamplerPosition) and start.position is None:
             position.openings = self._openings or [{}]
             position.attach(self._sampler_iter)
             if self._skipped:
                 position.draw()
         if isinstance(self._dataset, IterDataPipe | MapDataPipe):
             graph_settings.apply_sharding(self._dataset, self._world_size, self._rank)
-        if isinstance(position, Streams):
+        if isinstance(position, StreamPositions):
             replica = loader._replica = loader._replica or Replica(self._dataset)
             if start.position is not None:
-                self._resume_stream(replica, position.marks[0])
+                self._resume_stream(replica, position.bookmarks[0])
             else:
                 replica.carry_over(start.streams[0] if start.streams else None)
                 earlier = replica.state()
-                self._stream = Stream(self._recipe, replica, Bookmark(), in_trainer=True)
-                position.marks[0] = Bookmark(earlier=earlier, draws=self._stream.draws())
+                self._stream = Stream(self._args, replica, Bookmark(), in_trainer=True)
+                position.bookmarks[0] = Bookmark(earlier=earlier, draws=self._stream.draws())
         else:
             kind: Any = dataloader._DatasetKind
             self._fetcher = kind.create_fetcher(
                 kind.Map, self._dataset, self._auto_collation, self._collate_fn, self._drop_last
             )
-        self._dataset_has_state = isinstance(position, Indices) and has_state(self._dataset)
+        self._dataset_has_state = isinstance(position, SamplerPosition) and has_state(self._dataset)
         self._begin(position, 0)
 
-    def _resume_stream(self, replica: Replica, mark: Bookmark) -> None:
-        before = GlobalStates(exact=True)
+    def _resume_stream(self, replica: Replica, bookmark: Bookmark) -> None:
+        tracker = GlobalTracker()
         try:
-            self._stream = Stream(self._recipe, replica, mark, in_trainer=True)
+            self._stream = Stream(self._args, replica, bookmark, in_trainer=True)
             self._stream.replay(self._stream.next)
         except Fatal as error:
             raise Failure(type(self._dataset).__name__, str(error)).error() from None
-        # A replay only borrows the generators, except one that it found as the epoch first did.
-        first = {name: state for _, states in reversed(mark.draws) for name, state in states.items()}
+        # Undo the replay's draws. A generator that stood where it did when the epoch began keeps them: the
+        # caller has seeded it again, and expects it to go on as in the first run.
+        first = {name: state for _, states in reversed(bookmark.draws) for name, state in states.items()}
         restore_globals(
-            {name: old for name, old in as_text(before.drawn_from()).items() if first.get(name, old) != old}
+            {name: old for name, old in as_text(tracker.moved()).items() if first.get(name, old) != old}
         )
 
     def _next_data(self) -> Any:
         position = self.progress.position
-        batch = self._fetch(position) if isinstance(position, Indices) else self._read(position)
+        batch = self._fetch(position) if isinstance(position, SamplerPosition) else self._read(position)
         return _pinned(batch) if self._pin_memory else batch
 
-    def _fetch(self, position: Indices) -> Any:
+    def _fetch(self, position: SamplerPosition) -> Any:
         if self._dataset_has_state:
             state = attempt(lambda: copy.deepcopy(self._dataset.state_dict()))
             self.progress.snapshot = self.progress.snapshot._replace(dataset=(state,))
@@ -176,23 +184,23 @@ class InProcess(_LoaderIterator):
         try:
             batch = self._fetcher.fetch(indices)
         except Exception:  # the next call gives the next batch
-            position.deliver(Parcel(number))
+            position.deliver(BatchResult(number))
             raise
-        position.deliver(Parcel(number))
+        position.deliver(BatchResult(number))
         return batch
 
-    def _read(self, position: Streams) -> Any:
-        stream, mark = self._stream, position.marks[0]
-        position.marks[0] = mark._replace(batches=mark.batches + 1)  # an error counts as a batch too
+    def _read(self, position: StreamPositions) -> Any:
+        stream, bookmark = self._stream, position.bookmarks[0]
+        position.bookmarks[0] = bookmark._replace(batches=bookmark.batches + 1)  # an error counts too
         if (samples := stream.next()) is None:
-            position.marks[0] = mark
+            position.bookmarks[0] = bookmark
             raise StopIteration
         batch = self._collate_fn(samples if self._auto_collation else samples[0])
-        position.marks[0] = Bookmark(
-            mark.batches + 1,
+        position.bookmarks[0] = Bookmark(
+            bookmark.batches + 1,
             attempt(stream.state),
             stream.ended,
-            mark.earlier,
+            bookmark.earlier,
             stream.check(),
             stream.draws(),
         )
@@ -212,12 +220,12 @@ def _set_up_pinning(device: int | None) -> None:
 class Pooled(_LoaderIterator):
     def __init__(self, loader: Any, workers: int, start: Start) -> None:
         super().__init__(loader, start)
-        self._shape = Shape.of(loader, workers, self._recipe.streams)
-        self._ahead: deque[tuple[Parcel, Future[Any]] | Exception | None] = deque()
+        self._config = PoolsConfig.of(loader, workers, self._args.streams)
+        self._ahead: deque[tuple[BatchResult, Future[Any]] | Exception | None] = deque()
         self._pinner: ThreadPoolExecutor | None = None
         self._kept: list[Pools] = loader._kept  # shared with the loader, for its next iterator
         self._pools = self._kept[0] if self._kept else None
-        self._token: object = None
+        self._token: object = None  # while this is `Pools.user`, the pipeline runs this epoch
         passes = -1 if start.seeds is None else start.seeds["passes"]
         if start.position is not None:
             self._begin(self._loaded(start.position), passes)
@@ -232,7 +240,7 @@ class Pooled(_LoaderIterator):
             super()._reset(loader)
         if not passes:  # torch's new workers get the seed that was drawn first
             self._shared_seed = shared_seed
-        if isinstance(position := self._new_position(earlier), Indices):
+        if isinstance(position := self._new_position(earlier), SamplerPosition):
             position.openings = openings
             position.attach(self._sampler_iter)
             position.draw()  # now, as torch does: a shuffle draws its seed here
@@ -240,13 +248,12 @@ class Pooled(_LoaderIterator):
 
     def _reset(self, loader: Any, first_iter: bool = False) -> None:
         """Another epoch with the same workers."""
-        marks = position.marks if isinstance(position := self.progress.position, Streams) else []
-        if any(mark.state for mark in marks) and position.steps == self._IterableDataset_len_called:
-            next(
-                self, None
-            )  # a caller that counts batches has not read the end, which brings the last states
+        position = self.progress.position
+        bookmarks = position.bookmarks if isinstance(position, StreamPositions) else []
+        if any(each.state for each in bookmarks) and position.steps == self._IterableDataset_len_called:
+            next(self, None)  # a caller that counts batches has not read the end, with the last states
         self._generators = Generators(loader)
-        self._open(loader, self.progress.passes + 1, [mark.state or mark.earlier for mark in marks])
+        self._open(loader, self.progress.passes + 1, [each.state or each.earlier for each in bookmarks])
         loader._progress = self.progress
         self._launch(new_epoch=True, reship=isinstance(self._dataset, IterDataPipe))
 
@@ -255,28 +262,32 @@ class Pooled(_LoaderIterator):
         if self._pools is not None and self._pools.user in (self._token, None):
             self._pools.close()
 
-    def _ops(self, seed: int) -> list[Any]:
-        common, position = (self._recipe, self.progress.base_seed, os.getpid()), self.progress.position
-        if isinstance(position, Indices):
+    def _ops(self, seed: int) -> list[Op]:
+        common, position = (self._args, self.progress.base_seed, os.getpid()), self.progress.position
+        if isinstance(position, SamplerPosition):
             return [FetchOp(*common)]
-        marks, shared, kept = position.marks, self._shared_seed, self._persistent_workers
-        turn = position.turn if self._shape.settings.ordered else 0
+        bookmarks, shared, kept = position.bookmarks, self._shared_seed, self._persistent_workers
+        turn = position.turn if self._config.settings.ordered else 0
         first = self.progress.passes == 0
         return [
-            StreamOp(*common, n, len(marks), seed, first, unpickled(mark), n < turn, shared, kept)
-            for n, mark in enumerate(marks)
+            StreamOp(*common, n, len(bookmarks), seed, first, unpickled(bookmark), n < turn, shared, kept)
+            for n, bookmark in enumerate(bookmarks)
         ]
 
     def _launch(self, new_epoch: bool, reship: bool) -> Pools:
-        """Start from the position. A new epoch takes the loader's pipeline, unless a stream is part read."""
+        """Start the workers from the position.
+
+        A new epoch takes over the loader's pipeline, unless another iterator is part way through a stream on
+        it. An iterator whose pipeline was taken over starts one of its own.
+        """
         progress, pools = self.progress, self._pools
         seed = combine(progress.base_seed, progress.passes, self._rank)
         ours = pools is not None and pools.user is self._token
         busy = pools is not None and not ours and (not new_epoch or pools.is_streaming())
         self._token = None
         self._ahead.clear()
-        if pools is None or busy or not pools.fits(self._shape):
-            self._pools = pools = Pools(self._shape, self._recipe, self._ops(seed))
+        if pools is None or busy or not pools.fits(self._config):
+            self._pools = pools = Pools(self._config, self._args, self._ops(seed))
             if new_epoch or ours:
                 self._kept[:] = [pools]
         elif reship:
@@ -285,14 +296,14 @@ class Pooled(_LoaderIterator):
         self._token = pools.claim(self)
         return pools
 
-    def _receive(self, wait_s: float | None) -> Parcel | None:
+    def _receive(self, wait_s: float | None) -> BatchResult | None:
         pools = self._pools
         if pools is None or self._token is None or pools.user is not self._token:
             pools = self._launch(new_epoch=False, reship=True)
         try:
-            while (parcel := pools.receive(wait_s)) is not None and parcel.number == LOST_STATE:
+            while (result := pools.receive(wait_s)) is not None and result.number == LOST_STATE:
                 pools = self._launch(new_epoch=False, reship=True)
-            return parcel
+            return result
         except Overdue:
             raise
         except BaseException as error:
@@ -305,20 +316,20 @@ class Pooled(_LoaderIterator):
         position = self.progress.position
         while not position.finished:
             try:
-                parcel = self._next_pinned() if self._pin_memory else self._receive(self._timeout or None)
+                result = self._next_pinned() if self._pin_memory else self._receive(self._timeout or None)
             except Overdue:
                 raise PipelineError(f"DataLoader timed out after {self._timeout} seconds") from None
-            if parcel is None:
+            if result is None:
                 break
-            position.deliver(parcel)
-            if parcel.failure is not None:
+            position.deliver(result)
+            if result.failure is not None:
                 self.progress.publish()
-                raise also_of_its_own_type(parcel.failure.error(), original_error(parcel.failure))
-            if not parcel.empty:
-                return parcel.batch
+                raise also_of_its_own_type(result.failure.error(), original_error(result.failure))
+            if not result.empty:
+                return result.batch
         raise StopIteration
 
-    def _next_pinned(self) -> Parcel | None:
+    def _next_pinned(self) -> BatchResult | None:
         """Batches that are ready are pinned on a thread, while the trainer works on this one."""
         if self._pools is None or self._pools.user is not self._token:
             self._ahead.clear()
@@ -336,12 +347,15 @@ class Pooled(_LoaderIterator):
         first = self._ahead.popleft()
         if isinstance(first, Exception):
             raise first
-        return first and first[0]._replace(batch=first[1].result())
+        if first is None:
+            return None
+        result, pinning = first
+        return result._replace(batch=pinning.result())
 
-    def _pin(self, parcel: Parcel | None) -> None:
+    def _pin(self, result: BatchResult | None) -> None:
         if self._pinner is None:
             device = torch.accelerator.current_device_index() if torch.accelerator.is_available() else None
             self._pinner = ThreadPoolExecutor(1, "mdpipe-pin", _set_up_pinning, (device,))
         self._ahead.append(
-            parcel and (parcel._replace(batch=None), self._pinner.submit(_pinned, parcel.batch))
+            result and (result._replace(batch=None), self._pinner.submit(_pinned, result.batch))
         )

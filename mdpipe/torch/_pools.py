@@ -15,19 +15,19 @@ from mdpipe import config
 from mdpipe._ops.counting import InterleaveOp
 from mdpipe._plan.plan import Calls, PoolSize
 from mdpipe._plan.settings import MAX_DEPTH, Settings
+from mdpipe._runtime.trainer.inherited import share_classes
 from mdpipe._schedule.resume import Cursor
-from mdpipe._seeding.seeder import reachable
-from mdpipe._shm import objects
+from mdpipe._schedule.task import PassId
 from mdpipe.dataset import _launch
 from mdpipe.dataset._graph import Node
 from mdpipe.torch._counts import Auto
 from mdpipe.torch._generators import samplers_of
-from mdpipe.torch._parcels import PASSES_TURN, Parcel, unwrap
-from mdpipe.torch._reading import LoaderSpec
+from mdpipe.torch._reading import LoaderArgs
+from mdpipe.torch._transport import PASSES_TURN, BatchResult, unwrap
 
-_FEED_INDICES = 1024  # asked of the sampler at a time
-_FEED_OVERLAPPED_INDICES = 16384
-_FEED_BATCHES = (16, 256)
+_ASKED_INDICES = 1024  # of the sampler, at a time
+_ASKED_INDICES_WITH_CONCURRENCY = 16384
+_MIN_ASKED_BATCHES, _MAX_ASKED_BATCHES = 16, 256
 _SETTLED_SAMPLERS = (  # their order is settled when they are opened, so reading far ahead changes nothing
     data.BatchSampler, data.SequentialSampler, data.RandomSampler, data.SubsetRandomSampler,
     data.WeightedRandomSampler, data.DistributedSampler, range, tuple,
@@ -35,7 +35,7 @@ _SETTLED_SAMPLERS = (  # their order is settled when they are opened, so reading
 
 
 @dataclass(frozen=True)
-class Shape:
+class PoolsConfig:
     """What a pipeline is started with. When this changes, so must the pipeline."""
 
     settings: Settings
@@ -45,7 +45,7 @@ class Shape:
     calls: Calls
 
     @classmethod
-    def of(cls, loader: Any, workers: int, streams: bool) -> Shape:
+    def of(cls, loader: Any, workers: int, streams: bool) -> PoolsConfig:
         auto, context = isinstance(loader.num_workers, Auto), loader.multiprocessing_context
         method = (
             context.get_start_method()
@@ -72,63 +72,64 @@ class Shape:
         return cls(settings, workers, min(depth, MAX_DEPTH), lead, Calls(loader.concurrency, loader.retries))
 
 
-class _Feed:
+class _EpochIndices:
+    """The `IndexSource` of a pipeline that outlives its epochs. Each epoch puts its own `items` here."""
+
     items: Callable[[], Iterator[Any]]
 
     def __init__(self, lead: int | None) -> None:
         self.lead = lead
 
-    def __call__(self, pass_id: Any) -> Iterator[Any]:
+    def __call__(self, pass_id: PassId) -> Iterator[Any]:
         return self.items()
 
 
 class Pools:
-    def __init__(self, shape: Shape, recipe: LoaderSpec, ops: list[Any]) -> None:
-        self.shape = shape
-        self.user: object = None  # stands for the epoch that is running on it
+    def __init__(self, wanted: PoolsConfig, args: LoaderArgs, ops: list[Any]) -> None:
+        self._config = wanted
+        self.user: object = None  # a token for the epoch that is running on it, from `claim`
         self._reader: Callable[[], Any] = lambda: None
-        self._streams = recipe.streams
-        self._feed = _Feed(shape.lead)
-        self._passes = 0
+        self._streams = args.streams
+        self._indices = _EpochIndices(wanted.lead)
+        self._epochs_begun = 0
         self._pid = os.getpid()
-        for value in reachable(recipe.user_code()):  # so that a batch has the trainer's own classes
-            if isinstance(value, type) and (value.__module__ == "__main__" or "<" in value.__qualname__):
-                objects.share_class(value)
+        share_classes(ops)
         # The next epoch's sampler, seed and dataset are not known yet, so there is no lookahead.
-        self.run = _launch.start(self._graph(recipe, ops), shape.settings, None, lookahead=False)
+        self.run = _launch.start(self._graph(args, ops), wanted.settings, None, lookahead=False)
         self._close = weakref.finalize(self, self.run.close)
 
-    def _graph(self, recipe: LoaderSpec, ops: list[Any]) -> Node:
-        shape = self.shape
-        params = {"dataset": type(recipe.dataset).__name__, "batch_size": recipe.batch_size}
-        if recipe.streams:
-            copies = (Node("DataLoaderOp", op, params=params, pool=PoolSize(depth=shape.depth)) for op in ops)
+    def _graph(self, args: LoaderArgs, ops: list[Any]) -> Node:
+        params = {"dataset": type(args.dataset).__name__, "batch_size": args.batch_size}
+        if args.streams:
+            copies = (
+                Node("DataLoaderOp", op, params=params, pool=PoolSize(depth=self._config.depth)) for op in ops
+            )
             return Node("InterleaveOp", InterleaveOp(), tuple(copies))
-        ask_for = min(max(_FEED_INDICES // recipe.batch_size, _FEED_BATCHES[0]), _FEED_BATCHES[1])
-        calls = shape.calls
+        ask_for = min(max(_ASKED_INDICES // args.batch_size, _MIN_ASKED_BATCHES), _MAX_ASKED_BATCHES)
+        calls = self._config.calls
         if calls.concurrency is not None:  # a task must hold several rounds of rows
-            ask_for = _FEED_OVERLAPPED_INDICES // recipe.batch_size + 1
-            singly = recipe.batched and not getattr(recipe.dataset, "__getitems__", None)
-            calls = calls._replace(per_unit=recipe.batch_size if singly else 1)
-        op = replace(ops[0], ask_for=ask_for if shape.lead is None else min(ask_for, -(-shape.lead // 2)))
+            ask_for = _ASKED_INDICES_WITH_CONCURRENCY // args.batch_size + 1
+            calls = calls._replace(per_unit=args.batch_size if args.singly else 1)
+        if (lead := self._config.lead) is not None:
+            ask_for = min(ask_for, -(-lead // 2))
         return Node(
             "DataLoaderOp",
-            op,
+            replace(ops[0], ask_for=ask_for),
             params=params,
-            pool=PoolSize(shape.workers, shape.depth),
-            sampler=self._feed,
+            pool=PoolSize(self._config.workers, self._config.depth),
+            sampler=self._indices,
             calls=calls,
         )
 
-    def fits(self, shape: Shape) -> bool:
-        return shape == self.shape and not self.run.closed and self._pid == os.getpid()
+    def fits(self, wanted: PoolsConfig) -> bool:
+        return wanted == self._config and not self.run.closed and self._pid == os.getpid()
 
     def claim(self, reader: Any) -> object:
         self.user, self._reader = object(), weakref.ref(reader)
         return self.user
 
     def is_streaming(self) -> bool:
-        """Whether somebody may still want the rest of a stream, which could be dear to find again."""
+        """Whether a live iterator is part way through a stream, whose place could be slow to find again."""
         reader = self._reader() if self._streams and self.user is not None else None
         return reader is not None and reader.progress.position.steps and not reader.progress.position.finished
 
@@ -137,14 +138,14 @@ class Pools:
         self._close()
 
     def begin(self, seed: int, items: Callable[[], Iterator[Any]], new_epoch: bool) -> None:
-        self._feed.items = items
-        self._passes += new_epoch
-        epoch = max(self._passes - 1, 0)
+        self._indices.items = items
+        self._epochs_begun += new_epoch
+        epoch = max(self._epochs_begun - 1, 0)
         self.run.move_to(Cursor(seed, epoch, 0, {}), epoch)
 
-    def receive(self, wait_s: float | None) -> Parcel | None:
+    def receive(self, wait_s: float | None) -> BatchResult | None:
         """None at the end of the epoch. Raises Overdue, and loses nothing by it."""
         while (row := self.run.next(wait_s)) is not None:
-            if (parcel := unwrap(row)).number != PASSES_TURN:
-                return parcel
+            if (result := unwrap(row)).number != PASSES_TURN:
+                return result
         return None

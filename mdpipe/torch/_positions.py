@@ -1,4 +1,8 @@
-"""How far an epoch has been delivered. A pipeline can always be started again from here."""
+"""How far an epoch has been delivered. A pipeline can always be started again from here.
+
+The core's cursor cannot stand in for this. It finds a row from a seed and a count, while torch's samplers and
+datasets have states of their own, and it exists neither with `num_workers=0` nor with `in_order=False`.
+"""
 
 from __future__ import annotations
 
@@ -10,12 +14,15 @@ from typing import Any, NamedTuple
 from torch.utils.data import BatchSampler
 
 from mdpipe._ops import replay
+from mdpipe._ops.replay import has_state
 from mdpipe._runtime.log import log
 from mdpipe._seeding.seeder import global_generators_kept
 from mdpipe._shm import objects
 from mdpipe.torch._generators import Generators, States
-from mdpipe.torch._parcels import Parcel
-from mdpipe.torch._reading import Bookmark, has_state
+from mdpipe.torch._reading import Bookmark, states_of
+from mdpipe.torch._transport import BatchResult
+
+_END = object()
 
 
 def stateful_sampler(sampler: Any) -> Any:
@@ -36,17 +43,18 @@ class Snapshot(NamedTuple):
     position: dict[str, Any]
     finished: bool
     seeds: dict[str, Any]
-    dataset: tuple[Any, ...] = ()  # while `next` runs in it: a map-style dataset's state from before that
+    # Empty, except while `next` runs a map-style dataset in this process: then its state from before that.
+    dataset: tuple[Any, ...] = ()
 
 
-class _After(NamedTuple):
+class _SamplerAfter(NamedTuple):
     """The sampler after some number of batches."""
 
     states: dict[str, Any] | None
     digest: int
 
 
-class Indices:
+class SamplerPosition:
     """The batches of indices of a map-style dataset, numbered as the sampler gives them."""
 
     def __init__(self, sampler: Any, generators: Generators, batched: bool, skipped: int) -> None:
@@ -62,9 +70,9 @@ class Indices:
         self._drawn = 0
         self._digest = 0  # of all that were drawn
         self._waiting: dict[int, Any] = {}  # drawn, and not delivered
-        self._after: dict[int, _After] = {}
-        self._done = 0  # all below are delivered
-        self._beyond: set[int] = set()  # delivered out of order
+        self._after: dict[int, _SamplerAfter] = {}
+        self._done = 0  # every batch with a lower number is delivered
+        self._beyond: set[int] = set()  # the numbers of later ones that were delivered out of order
 
     @property
     def steps(self) -> int:
@@ -74,11 +82,10 @@ class Indices:
         self._items = items
         holders = {"sampler": stateful_sampler(self._sampler), "iterator": items}
         self._holders = {name: holder for name, holder in holders.items() if has_state(holder)}
-        self._note_state()
+        self._record_sampler()
 
-    def _note_state(self) -> None:
-        states = {name: copy.deepcopy(holder.state_dict()) for name, holder in self._holders.items()}
-        self._after[self._drawn] = _After(states or None, self._digest)
+    def _record_sampler(self) -> None:
+        self._after[self._drawn] = _SamplerAfter(states_of(self._holders), self._digest)
 
     def draw(self) -> int | None:
         """The number of one more batch that is wanted, or None if the sampler has no more."""
@@ -94,13 +101,13 @@ class Indices:
                 return None
             number, self._drawn = self._drawn, self._drawn + 1
             self._digest = replay.digest([indices], self._digest)
-            self._note_state()
+            self._record_sampler()
             if number not in self._beyond:
                 # A sampler may fill the same list again.
                 self._waiting[number] = copy.copy(indices) if type(indices) is list else indices
                 if number >= self._skipped:
                     return number
-                self.deliver(Parcel(number))
+                self.deliver(BatchResult(number))
 
     def peek(self) -> tuple[int, Any]:
         """For reading in this process: the first batch that is not delivered."""
@@ -112,20 +119,20 @@ class Indices:
     def items(self) -> Iterator[tuple[int, Any]]:
         """For the pipeline: all that is not yet delivered, as values that the supervisor can read."""
         for number in list(self._waiting):
-            yield self._wire(number)
+            yield self._plain(number)
         while (drawn := self.draw()) is not None:
-            yield self._wire(drawn)
+            yield self._plain(drawn)
 
-    def _wire(self, number: int) -> tuple[int, Any]:
+    def _plain(self, number: int) -> tuple[int, Any]:
         indices = self._waiting[number]
         if self._batched and not hasattr(indices, "__len__"):
             indices = self._waiting[number] = list(indices)
         plain = type(indices) is int or (type(indices) is list and set(map(type, indices)) <= {int})
         return number, indices if plain else objects.dump(indices)
 
-    def deliver(self, parcel: Parcel) -> None:
-        self._beyond.add(parcel.number)
-        del self._waiting[parcel.number]
+    def deliver(self, result: BatchResult) -> None:
+        self._beyond.add(result.number)
+        del self._waiting[result.number]
         while self._done in self._beyond and self._done < self._drawn:
             self._beyond.remove(self._done)
             del self._after[self._done]
@@ -155,7 +162,8 @@ class Indices:
                 items.load_state_dict(own["iterator"])
             self._generators.restore(self.openings[1] if len(self.openings) > 1 else saved["unread"])
             if own and length_of(self._sampler) == self._done:
-                if next(items, self) is not self:  # it had wound itself back, and this was the next epoch's
+                # At its end, a sampler that gives another batch had already reset itself for the next epoch.
+                if next(items, _END) is not _END:
                     self._load_sampler(own)
                 items = iter(())
             elif not own:
@@ -167,7 +175,7 @@ class Indices:
 
     def _replay(self, items: Iterator[Any], digest: int | None) -> None:
         for _ in range(self._done):
-            if (indices := next(items, self)) is self:
+            if (indices := next(items, _END)) is _END:
                 raise ValueError(f"the state is after {self._done} batches, and the sampler gives fewer")
             self._digest = replay.digest([indices], self._digest)
         if digest not in (None, self._digest):
@@ -184,41 +192,44 @@ class Indices:
             stateful_sampler(self._sampler).load_state_dict(copy.deepcopy(own["sampler"]))
 
 
-def unpickled(mark: Bookmark) -> Bookmark:
+def unpickled(bookmark: Bookmark) -> Bookmark:
     state, earlier = (
-        objects.load(each) if type(each) is bytes else each for each in (mark.state, mark.earlier)
+        objects.load(each) if type(each) is bytes else each for each in (bookmark.state, bookmark.earlier)
     )
-    return mark._replace(state=state, earlier=earlier)
+    return bookmark._replace(state=state, earlier=earlier)
 
 
-class Streams:
+class StreamPositions:
     """The copies of an iterable dataset, which give a batch each in turn."""
 
     def __init__(self, earlier: list[Any]) -> None:
         """`earlier` has each copy's own state from before this epoch, or None."""
         self.finished = False
         self.turn = 0
-        self.marks = [Bookmark(earlier=state) for state in earlier]
+        self.bookmarks = [Bookmark(earlier=state) for state in earlier]
 
     @property
     def steps(self) -> int:
-        return sum(mark.batches for mark in self.marks)
+        return sum(bookmark.batches for bookmark in self.bookmarks)
 
     def items(self) -> Iterator[Any]:
         return iter(())
 
-    def deliver(self, parcel: Parcel) -> None:
-        mark = self.marks[parcel.number]
-        self.marks[parcel.number] = mark._replace(
-            batches=mark.batches + (not parcel.empty),
-            state=parcel.state,
-            ended=parcel.last,
-            digest=parcel.digest,
+    def deliver(self, result: BatchResult) -> None:
+        bookmark = self.bookmarks[result.number]
+        self.bookmarks[result.number] = bookmark._replace(
+            batches=bookmark.batches + (not result.empty),
+            state=result.state,
+            ended=result.last,
+            digest=result.digest,
         )
-        self.turn = (parcel.number + 1) % len(self.marks)
+        self.turn = (result.number + 1) % len(self.bookmarks)
 
     def save(self) -> dict[str, Any]:
-        return {"turn": self.turn, "workers": tuple(self.marks)}
+        return {"turn": self.turn, "workers": tuple(self.bookmarks)}
 
     def load(self, saved: dict[str, Any]) -> None:
-        self.turn, self.marks = saved["turn"], [Bookmark(**mark) for mark in saved["workers"]]
+        self.turn, self.bookmarks = saved["turn"], [Bookmark(**each) for each in saved["workers"]]
+
+
+EpochPosition = SamplerPosition | StreamPositions

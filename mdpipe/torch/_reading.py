@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import copy
 import zlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, fields, is_dataclass
+from functools import cached_property
 from itertools import islice
 from logging import INFO
 from typing import Any, NamedTuple
@@ -16,34 +17,42 @@ import torch
 from torch.utils.data import IterableDataset, default_collate
 
 from mdpipe._ops import replay
+from mdpipe._ops.replay import has_state
 from mdpipe._plan.errors import Fatal
 from mdpipe._runtime.log import log
-from mdpipe.torch._generators import GlobalStates, restore_globals
+from mdpipe._seeding.tracking import GlobalTracker
+from mdpipe.torch._generators import restore_globals
 
 _MAX_DEPTH = 12
 _SAMPLE_LEAVES = 32
 _OPENING = -1  # in place of a batch's number: the call of `iter`
 _END = object()
+_LEAVES = (str, bytes, int, float, np.ndarray, np.generic)
 
 OwnState = dict[str, Any]
 """The user's states, by who holds them: the "dataset", its "iterator", or "both" if these are one object."""
 
+DrawingBatches = Sequence[tuple[int, dict[str, Any]]]
+"""For batches that used a global generator: the batch's number, and the states of those from before it."""
 
-def has_state(value: Any) -> bool:
-    return callable(getattr(value, "state_dict", None)) and callable(getattr(value, "load_state_dict", None))
+
+def states_of(holders: Mapping[str, Any]) -> OwnState | None:
+    if not holders:
+        return None
+    return {name: copy.deepcopy(holder.state_dict()) for name, holder in holders.items()}
 
 
 def _leaves(value: Any, depth: int = 0) -> Iterator[Any]:
     """The numbers, text and arrays in a value of any structure."""
     parts: Any = ()
-    if isinstance(value, str | bytes | int | float | np.ndarray | np.generic):
+    if isinstance(value, _LEAVES):
         yield value
     elif isinstance(value, torch.Tensor):
         with suppress(RuntimeError, TypeError):  # NumPy has nothing like it
             yield (value.float() if value.dtype is torch.bfloat16 else value).numpy(force=True)
     elif isinstance(value, Mapping):
         parts = value.values()
-    elif isinstance(value, list | tuple):
+    elif isinstance(value, (list, tuple)):
         parts = value
     elif is_dataclass(value):
         parts = [getattr(value, field.name, None) for field in fields(value)]
@@ -60,7 +69,7 @@ def digest_of(value: Any, running: int = 0, most: int | None = _SAMPLE_LEAVES) -
 
 
 @dataclass(frozen=True, eq=False)
-class LoaderSpec:
+class LoaderArgs:
     """A loader's arguments, as its workers need them."""
 
     dataset: Any
@@ -73,6 +82,11 @@ class LoaderSpec:
     @property
     def streams(self) -> bool:
         return isinstance(self.dataset, IterableDataset)
+
+    @cached_property
+    def singly(self) -> bool:
+        """Whether a batch takes a call of `__getitem__` for each sample."""
+        return self.batched and not getattr(self.dataset, "__getitems__", None)
 
     @property
     def stacks(self) -> bool:
@@ -90,7 +104,7 @@ class Bookmark(NamedTuple):
     ended: bool = False
     earlier: Any = None  # its OwnState before this pass
     digest: int | None = None  # of those batches, where there is no state
-    draws: Any = ()  # read in the trainer: pairs of a batch's number and the global generators before it
+    draws: DrawingBatches = ()  # only where it is read in the trainer
 
 
 class Replica:
@@ -140,20 +154,20 @@ class Replica:
         self._before_load = self._before_load or self.state()
         self.dataset.load_state_dict(copy.deepcopy(state))
 
-    def _place(self) -> int:
+    def _state_digest(self) -> int:
         return digest_of(self.dataset.state_dict(), most=None)
 
     def _is_at(self, state: Any) -> bool:
-        return self._place() == digest_of(state, most=None)
+        return self._state_digest() == digest_of(state, most=None)
 
     def rewinds(self, resumed: bool, empty: bool) -> bool:
         """Called after a pass's first sample. True if it began at the wrong place, and must be reopened."""
         if self._before_load is None:
             return False
         if resumed:
-            self._resumed_at = None if empty else self._place()
+            self._resumed_at = None if empty else self._state_digest()
             return False
-        if not empty and self._place() != self._resumed_at:
+        if not empty and self._state_digest() != self._resumed_at:
             return False
         (state,), self._before_load = self._before_load.values(), None
         name = type(self.dataset).__name__
@@ -166,25 +180,25 @@ class Stream:
     """One pass over an iterable dataset, in batches that are not yet collated."""
 
     def __init__(
-        self, recipe: LoaderSpec, replica: Replica, mark: Bookmark, in_trainer: bool = False
+        self, args: LoaderArgs, replica: Replica, bookmark: Bookmark, in_trainer: bool = False
     ) -> None:
         """Opened at the bookmark's state. Without one it is at its start, and `replay` must follow."""
-        self.ended = mark.ended
+        self.ended = bookmark.ended
         self.samples = 0
         self.batches = 0  # read since it was opened
-        self.digest = 0  # of those
-        self._recipe = recipe
+        self.digest = 0  # of those batches
+        self._args = args
         self._replica = replica
-        self._mark = mark
-        self._draws: dict[int, dict[str, Any]] = dict(mark.draws)
-        self._resumed = bool(mark.state)
+        self._bookmark = bookmark
+        self._draws: dict[int, dict[str, Any]] = dict(bookmark.draws)
+        self._resumed = bool(bookmark.state)
         self._first = True
-        if not mark.state or mark.ended:
-            replica.carry_over(mark.state or mark.earlier)
+        if not bookmark.state or bookmark.ended:
+            replica.carry_over(bookmark.state or bookmark.earlier)
         restore_globals(self._draws.get(_OPENING, {}))
-        before = GlobalStates(exact=True)
-        self._items: Any = iter(()) if mark.ended else replica.open(mark.state or {})
-        dataset = recipe.dataset
+        self._tracker = GlobalTracker()
+        self._items: Any = iter(()) if bookmark.ended else replica.open(bookmark.state or {})
+        dataset = args.dataset
         holders = (
             {"both": dataset} if self._items is dataset else {"dataset": dataset, "iterator": self._items}
         )
@@ -193,61 +207,63 @@ class Stream:
         }
         # The trainer draws from the global generators too, so a replay needs to be given their states.
         self._records_draws = in_trainer and not self._holders
-        if self._records_draws and (drawn := before.drawn_from()):
+        if self._records_draws and (drawn := self._tracker.moved()):
             self._draws[_OPENING] = drawn
 
     def state(self) -> OwnState | None:
-        if self._mark.ended:
-            return self._mark.state
-        return {name: copy.deepcopy(holder.state_dict()) for name, holder in self._holders.items()} or None
+        return self._bookmark.state if self._bookmark.ended else states_of(self._holders)
 
     def check(self) -> int | None:
-        """What a replay must arrive at, if this stream would need one."""
+        """The digest that a replay must arrive at. None if the stream has a state, and needs no replay."""
         return None if self._holders else self.digest
 
-    def draws(self) -> list[list[Any]]:
-        return [[number, states] for number, states in self._draws.items()]
+    def draws(self) -> DrawingBatches:
+        return tuple(self._draws.items())
 
-    def _sample(self) -> Any:
+    def _first_sample(self) -> Any:
         sample = next(self._items, _END)
-        if self._first:
-            self._first = False
-            if self._replica.rewinds(self._resumed, sample is _END):
-                self._items = self._replica.open({})
-                if "iterator" in self._holders:
-                    self._holders["iterator"] = self._items
-                sample = next(self._items, _END)
+        self._first = False
+        if self._replica.rewinds(self._resumed, sample is _END):
+            self._items = self._replica.open({})
+            if "iterator" in self._holders:
+                self._holders["iterator"] = self._items
+            sample = next(self._items, _END)
         return sample
 
-    def next(self, keep: Callable[[Any], Any] = lambda sample: sample) -> list[Any] | None:
-        """A batch's samples, or None at the end."""
+    def next(self, keep: Callable[[Any], Any] | None = None) -> list[Any] | None:
+        """A batch's samples, each passed through `keep` as it is made, or None at the end."""
         if self.ended:
             return None
-        size, samples, digest = self._recipe.batch_size, list[Any](), 0
+        size, digest = self._args.batch_size, 0
+        samples: list[Any] = []
         number, self.batches = self.batches, self.batches + 1
-        before = GlobalStates() if self._records_draws else None
-        while len(samples) < size and (sample := self._sample()) is not _END:
-            if len(samples) in (0, size - 1):  # now, since it may be a buffer that is filled again
+        if self._records_draws:
+            self._tracker.moved()  # the trainer's own draws since the last batch
+        for place in range(size):
+            sample = self._first_sample() if self._first else next(self._items, _END)
+            if sample is _END:
+                self.ended = True
+                break
+            if place == 0 or place == size - 1:  # now, since it may be a buffer that is filled again
                 digest = digest_of(sample, digest)
-            samples.append(keep(sample))
+            samples.append(sample if keep is None else keep(sample))
             self.samples += 1
-        self.ended = len(samples) < size
-        if before is not None and (drawn := before.drawn_from()):
-            # The first batch that draws may decide the order, and the latest is the one that is compared.
+        if self._records_draws and (drawn := self._tracker.moved()):
+            # Keep the first two, which may decide the order, and the latest, from which the digest counts.
             self._draws = dict(list(self._draws.items())[:2]) | {number: drawn}
         if number in self._draws:
             self.digest = 0
-        if not samples or (self.ended and self._recipe.drop_last):
+        if not samples or (self.ended and self._args.drop_last):
             return None
         self.digest = zlib.crc32(digest.to_bytes(4, "little"), self.digest)
         return samples
 
     def replay(self, read: Callable[[], Any]) -> None:
         """Go to the bookmark by reading up to it, where no state has led there."""
-        mark = self._mark
-        if not mark.state and not mark.ended:
+        bookmark = self._bookmark
+        if not bookmark.state and not bookmark.ended:
             recording, self._records_draws = self._records_draws, False
-            self.skip(mark.batches, mark.digest, read)
+            self.skip(bookmark.batches, bookmark.digest, read)
             self._records_draws = recording
 
     def skip(self, batches: int, digest: int | None, read: Callable[[], Any]) -> None:

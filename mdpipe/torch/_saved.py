@@ -3,20 +3,20 @@
 from __future__ import annotations
 
 import copy
-import hashlib
-import json
 from collections.abc import Mapping
 from logging import WARNING
 from typing import Any
 
 from torch.utils.data import IterableDataset, dataloader
 
+from mdpipe._ops.replay import has_state
 from mdpipe._runtime.log import log
+from mdpipe.dataset._state import checksum
 from mdpipe.torch._counts import Auto
 from mdpipe.torch._epochs import Start, batch_size_of
 from mdpipe.torch._generators import Generators, as_text
 from mdpipe.torch._positions import Snapshot, length_of, stateful_sampler, unpickled
-from mdpipe.torch._reading import Bookmark, has_state
+from mdpipe.torch._reading import Bookmark
 
 VERSION = 2
 _FIELDS_1 = ("version", "loader", "seeds", "position", "generators", "sampler", "dataset")
@@ -41,22 +41,21 @@ def _checksum(state: Mapping[str, Any]) -> str:
     """It leaves out the states of the user's objects, which can be anything."""
     position: dict[str, Any] = dict(state["position"] or {}, sampler=None)
     position["workers"] = [
-        {name: None if name in ("state", "earlier") else value for name, value in mark.items()}
-        for mark in position.get("workers", ())
+        {name: None if name in ("state", "earlier") else value for name, value in bookmark.items()}
+        for bookmark in position.get("workers", ())
     ]
-    ours = [state["loader"], state["seeds"], state["generators"], position]
-    return hashlib.sha256(json.dumps(ours, sort_keys=True).encode()).hexdigest()[:16]
+    return checksum([state["loader"], state["seeds"], state["generators"], position])
 
 
-def _own(state: Any) -> Any:
+def _unless_failed(state: Any) -> Any:
     if isinstance(state, Exception):  # what `state_dict` raised, when it was called during the epoch
         raise state
     return state
 
 
-def _plain(mark: Bookmark) -> dict[str, Any]:
-    draws = [[number, as_text(states)] for number, states in mark.draws]
-    return mark._replace(state=_own(mark.state), draws=draws)._asdict()
+def _plain(bookmark: Bookmark) -> dict[str, Any]:
+    draws = [[number, as_text(states)] for number, states in bookmark.draws]
+    return bookmark._replace(state=_unless_failed(bookmark.state), draws=draws)._asdict()
 
 
 def write(loader: Any, at: Snapshot | None) -> dict[str, Any]:
@@ -64,21 +63,23 @@ def write(loader: Any, at: Snapshot | None) -> dict[str, Any]:
     state: dict[str, Any] = dict.fromkeys(_FIELDS)
     state |= {"version": VERSION, "loader": _identity(loader), "rank": _rank()}
     streams = isinstance(loader.dataset, IterableDataset)
-    marks = [unpickled(mark) for mark in at.position.get("workers", ())] if at else []
+    bookmarks = [unpickled(each) for each in at.position.get("workers", ())] if at else []
     if at is not None and not at.finished:
-        state["position"] = at.position | ({"workers": [_plain(mark) for mark in marks]} if streams else {})
+        state["position"] = at.position | (
+            {"workers": [_plain(each) for each in bookmarks]} if streams else {}
+        )
     elif (sampler := stateful_sampler(loader._index_sampler)) is not None:
         state["sampler"] = sampler.state_dict()
-    elif loader.persistent_workers and any(mark.state or mark.earlier for mark in marks):
-        state["streams"] = [mark.state or mark.earlier for mark in marks]
-    elif marks and loader._replica is not None and (own := loader._replica.state()):
+    elif loader.persistent_workers and any(each.state or each.earlier for each in bookmarks):
+        state["streams"] = [each.state or each.earlier for each in bookmarks]
+    elif bookmarks and loader._replica is not None and (own := loader._replica.state()):
         state["streams"] = [own]
     if at is not None and (state["position"] or loader.persistent_workers):
         state["seeds"] = at.seeds
     if state["position"] is None or streams:
         state["generators"] = Generators(loader).own_states()
     if has_state(loader.dataset) and not streams:
-        state["dataset"] = _own(at.dataset[0]) if at and at.dataset else loader.dataset.state_dict()
+        state["dataset"] = _unless_failed(at.dataset[0]) if at and at.dataset else loader.dataset.state_dict()
     return copy.deepcopy(state) | {"checksum": _checksum(state)}
 
 
@@ -134,7 +135,7 @@ def _upgraded(state: dict[str, Any]) -> dict[str, Any]:
     """Version 1 has no digests, no epochs of samplers, and nothing of a stream between epochs."""
     state = {"rank": _rank(), "streams": None} | copy.deepcopy(state)
     if (position := state["position"]) is not None and "workers" in position:
-        position["workers"] = [Bookmark(**mark)._asdict() for mark in position["workers"]]
+        position["workers"] = [Bookmark(**bookmark)._asdict() for bookmark in position["workers"]]
     elif position is not None:
         position.setdefault("digest", None)
     return state

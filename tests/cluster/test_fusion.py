@@ -1,4 +1,4 @@
-"""What an actor does with a plan, without Ray: fused ops and parcels give the rows of a plain run."""
+"""What an actor does with a plan, without Ray: fused ops and wire_chunks give the rows of a plain run."""
 
 import contextlib
 import pickle
@@ -14,8 +14,8 @@ from support import debug_mode, numbers, plain
 import mdpipe as ds
 from mdpipe._plan.settings import Settings
 from mdpipe._runtime.ray.fused import FusedRunner
-from mdpipe._runtime.ray.parcel import Packer
 from mdpipe._runtime.ray.placement import fuse
+from mdpipe._runtime.ray.wire import Packer
 from mdpipe._runtime.trainer.inline import InlineBackend
 from mdpipe._shm.columns import Dense
 from mdpipe._shm.row_batch import RowBatch
@@ -24,7 +24,7 @@ from mdpipe.dataset._graph import make_plan
 
 
 class ActorsInline(InlineBackend):
-    """Tasks of random sizes and limits, whose results make the trip through parcels."""
+    """Tasks of random sizes and limits, whose results make the trip through wire_chunks."""
 
     def __init__(self, plan, ops):
         super().__init__(*fuse(plan, ops))
@@ -39,8 +39,8 @@ class ActorsInline(InlineBackend):
         work = task.spec()._replace(max_bytes=self._chance.choice([100, 1 << 30]))
         job = FusedRunner(self._host).run(stage.node, work, packer.allocate, lambda block: block)
         stage.chunk_units = self._chance.choice([1, 3, 16])
-        parcels = pickle.loads(pickle.dumps(packer.pack(job.row_batches)))
-        return job.result([(each.rows, each.nbytes, (), each.open()) for each in parcels])
+        wire_chunks = pickle.loads(pickle.dumps(packer.pack(job.row_batches)))
+        return job.result([(each.rows, each.nbytes, (), each.open()) for each in wire_chunks])
 
 
 def story(dataset, state=None):
@@ -96,18 +96,18 @@ def test_a_short_last_batch_survives_the_batch_that_was_packed_in_place(as_actor
     array = packer.allocate((3, 1 << 14), np.dtype(np.int64))
     array[...] = 5
     block = RowBatch.of(np.zeros((3, 4), np.uint64), ("x",), [Dense(array)])
-    parcels = packer.pack([block.slice(0, 2), block.slice(2, 3)])
-    assert [np.unique(each.open().column("x").array).tolist() for each in parcels] == [[5], [5]]
+    wire_chunks = packer.pack([block.slice(0, 2), block.slice(2, 3)])
+    assert [np.unique(each.open().column("x").array).tolist() for each in wire_chunks] == [[5], [5]]
 
 
 def test_a_parcel_holds_arrow_record_batches_and_little_else():
     packer = Packer()
     array = packer.allocate((8, 300, 300), np.dtype(np.float32))
     array[...] = np.arange(300)
-    (parcel,) = packer.pack([RowBatch.of(np.zeros((2, 4), np.uint64), ("image",), [Dense(array[:2])])])
-    sent = max(parcel.batches.values(), key=len)
+    (wire_chunk,) = packer.pack([RowBatch.of(np.zeros((2, 4), np.uint64), ("image",), [Dense(array[:2])])])
+    sent = max(wire_chunk.batches.values(), key=len)
     assert np.shares_memory(sent, array)
-    assert sum(map(len, parcel.batches.values())) < array[:2].nbytes + 4096
+    assert sum(map(len, wire_chunk.batches.values())) < array[:2].nbytes + 4096
     data = sent.tobytes()
     message = data.rindex(b"\xff\xff\xff\xff", 0, data.index(array[0].tobytes()))
     (batch,) = pa.ipc.open_stream(data[data.rindex(b"\xff\xff\xff\xff", 0, message) :])

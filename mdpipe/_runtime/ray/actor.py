@@ -1,4 +1,4 @@
-"""A worker on a Ray node. It runs the same jobs as a local one, and packs its results as parcels."""
+"""A worker on a Ray node. It runs the same tasks as a local one, and packs its results for the network."""
 
 from __future__ import annotations
 
@@ -15,8 +15,8 @@ from mdpipe._runtime import messages, processes
 from mdpipe._runtime.log import logger
 from mdpipe._runtime.messages import RemoteChunk
 from mdpipe._runtime.ray.fused import FusedRunner
-from mdpipe._runtime.ray.parcel import Packer, WireChunk
 from mdpipe._runtime.ray.status import StoredStatus
+from mdpipe._runtime.ray.wire import Packer, WireChunk
 from mdpipe._runtime.shipping.loading import Package
 from mdpipe._runtime.shipping.restoring import Restorer
 from mdpipe._runtime.stopwatch import Stopwatch
@@ -59,7 +59,7 @@ class Actor:
             failure = self._load(messages.Spawn(*spawn), paths, status_key, shared, users)
         except BaseException as error:
             failure = describe(name, error)
-        return Started((address, os.getpid()), self._placed(failure))
+        return Started((address, os.getpid()), self._with_node(failure))
 
     def _load(
         self, spawn: messages.Spawn, paths: dict[int, str], status_key: str, shared: Memory, users: Memory
@@ -92,8 +92,8 @@ class Actor:
         self._stopwatch = Stopwatch()
         return None
 
-    def _placed(self, failure: Failure | None) -> Failure | None:
-        """Say where, for the faults that may be one node's alone."""
+    def _with_node(self, failure: Failure | None) -> Failure | None:
+        """Name this node in an error that other nodes may not have."""
         kind = failure and failure.cause.partition(":")[0]
         if failure is None or kind not in ("ModuleNotFoundError", "ImportError", "FileNotFoundError"):
             return failure
@@ -103,7 +103,7 @@ class Actor:
     def do(
         self, spec: TaskSpec, places: dict[int, tuple[int, int]], *inputs: list[WireChunk]
     ) -> tuple[TaskResult, list[WireChunk]]:
-        """`places` says where among the inputs each held chunk is."""
+        """`places` gives for each `RemoteChunk`'s number the input that holds it, and its index there."""
 
         def open_body(body: RemoteChunk) -> Any:
             which, index = places[body.number]
@@ -111,13 +111,13 @@ class Actor:
 
         self._stopwatch.start()
         watched = spec.row_by_row or self._timeout_s is not None
-        self._status.note_from = 0 if spec.row_by_row else time.monotonic() + (self._timeout_s or 0) / 4
+        self._status.store_from = 0 if spec.row_by_row else time.monotonic() + (self._timeout_s or 0) / 4
         packer = Packer()
         task = (self._watched if watched else self._plain).run(self._node, spec, packer.allocate, open_body)
         try:
-            parcels = packer.pack(task.row_batches)
+            packed = packer.pack(task.row_batches)
         except MemoryError as error:
             return TaskResult([], 0, failure=task.describe(error, task.row_batches[0].keys()[0].tolist())), []
-        chunks = [(parcel.rows, parcel.nbytes, (), None) for parcel in parcels]
+        chunks = [(chunk.rows, chunk.nbytes, (), None) for chunk in packed]
         result = task.result(chunks, *self._stopwatch.stop())
-        return result._replace(failure=self._placed(result.failure)), parcels
+        return result._replace(failure=self._with_node(result.failure)), packed

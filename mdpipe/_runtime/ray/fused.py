@@ -35,20 +35,20 @@ class _Input:
         self.failure: Failure | None = None
         self.bad: list[tuple[int, Failure]] = []  # with each row's place in this input
         self._runner = runner
-        self._work = spec
+        self._spec = spec
         self._allocate = allocate
 
     def make(self, pieces: list[Piece], node: PlanNode, open_body: Callable[[Any], RowBatch]) -> None:
         wanted, nbytes = sum(stop - start for _, start, stop, _ in pieces), 0
-        deadline = time.monotonic() + self._work.max_s
-        unmade = any(type(p[0]) is Unread or Unmapped in map(type, p[3]) for p in pieces)
+        deadline = time.monotonic() + self._spec.max_s
+        unmade = any(type(body) is Unread or Unmapped in map(type, edits) for body, _, _, edits in pieces)
         try:
             for piece in pieces:
                 for row_batch in self._follow(piece, open_body):
                     self.row_batches.append(row_batch)
                     self.rows += row_batch.rows
                     nbytes += row_batch.nbytes
-                    full = nbytes >= self._work.max_bytes or time.monotonic() > deadline
+                    full = nbytes >= self._spec.max_bytes or time.monotonic() > deadline
                     if (
                         unmade
                         and full
@@ -60,7 +60,7 @@ class _Input:
         except _Failed as failed:
             self.failure = failed.failure
         except Exception as error:  # a rename or a projection of a column that is not there
-            self.failure = describe(node.name, error, epoch=self._work.pass_id[0])
+            self.failure = describe(node.name, error, epoch=self._spec.pass_id[0])
 
     def _ends_a_unit(self, row_batch: RowBatch, group: int) -> bool:
         """Rows past the last whole unit are made again by the next task, so stop just after one."""
@@ -104,11 +104,11 @@ class _Input:
     def _run(
         self, stage: int, pass_id: PassId, units: Sequence[int], inputs: list[list[Piece]]
     ) -> TaskContext:
-        spec = self._work._replace(pass_id=pass_id, span=span_of(units), inputs=inputs)
+        spec = self._spec._replace(pass_id=pass_id, span=span_of(units), inputs=inputs)
         return self._runner.perform(self._runner.nodes[stage], spec, self._allocate)
 
     def _results(self, task: TaskContext, end: int) -> Iterator[RowBatch]:
-        """A bad row is always its job's last, so its place in this input is `end - 1`."""
+        """A bad row is always its task's last, so its place in this input is `end - 1`."""
         self.bad += [(end - 1, bad) for bad in task.bad]
         yield from task.row_batches
         if task.failure is not None:
@@ -128,7 +128,7 @@ class FusedRunner:
     def run(
         self, node: PlanNode, spec: TaskSpec, allocate: Allocate, open_body: Callable[[Any], RowBatch]
     ) -> TaskContext:
-        """The job has the bad rows and the failure of every op in it, as far as its units reach."""
+        """The result also has the fused ops' failure and bad rows, up to the last unit that was done."""
         inputs = [_Input(self, spec, allocate) for _ in spec.inputs]
         for each, pieces in zip(inputs, spec.inputs):
             each.make(pieces, node, open_body)

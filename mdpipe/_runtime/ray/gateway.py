@@ -31,7 +31,7 @@ def _serve(channel: Channel, segment_fd: int) -> None:
             channel.send(message)
 
     # This thread never sends, or it and the template could each wait for the other to read.
-    cluster = shipment = None
+    session = shipment = None
     while True:
         message = channel.receive()
         if type(message) is ShipRemote:
@@ -40,18 +40,18 @@ def _serve(channel: Channel, segment_fd: int) -> None:
             for fd in fds:
                 os.close(fd)
             address, runtime_env = message.plan.cluster.address, message.plan.cluster.runtime_env
-            cluster = cluster or RaySession(address, _with_hash_seed(runtime_env), tell)
+            session = session or RaySession(address, _with_hash_seed(runtime_env), tell)
             continue
-        assert cluster is not None and shipment is not None
+        assert session is not None and shipment is not None
         if type(message) is RemoteChunk:
-            del cluster.held[message.number]
+            del session.held[message.number]
         else:
-            proxy = Proxy(cluster, shipment, message, channel.fds.popleft(), segment_fd, tell)
+            proxy = Proxy(session, shipment, message, channel.fds.popleft(), segment_fd, tell)
             threading.Thread(target=proxy.serve, daemon=True).start()
 
 
 def _crash(failed: threading.ExceptHookArgs) -> None:
-    """A proxy that ended unheard would leave its task waiting for ever."""
+    """A proxy thread that died unnoticed would leave its task waiting for ever."""
     threading.__excepthook__(failed)
     os._exit(1)
 

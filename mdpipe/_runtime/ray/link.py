@@ -39,7 +39,7 @@ class GatewayLink(ClusterLink):
         self._channel = gateway_channel(self.socket)
 
     def ship(self, plan: Plan, ops: Sequence[Any], snapshot: Snapshot | None) -> None:
-        """Ops without user code go apart: a node's actors can share their arrays, which nothing edits."""
+        """Ops without user code are packed apart. Their arrays never change, so actors can share them."""
         nodes = [node for node in plan.root.walk() if node.remote and node.stage >= 0]
 
         def pack(users: bool) -> packing.PackedOps:

@@ -1,7 +1,7 @@
 """Which ops on the cluster run inside the op that reads them.
 
-A hop between machines is dear, so a remote indexed source or map has no pool where it can do without. What
-travels is a description of its rows, and the first op downstream that has a pool makes them (`fused.py`).
+A hop between machines is slow, so a remote indexed source or map gets no pool unless it needs one. A
+description of its rows travels instead, and the first op downstream that has a pool makes them (`fused.py`).
 Names, draws and records are untouched, so the bytes and the saved states are those of a local run.
 """
 
@@ -23,7 +23,7 @@ _LISTED_UNITS = 256  # a task carries the whole of each list that it takes rows 
 
 
 class Unread(NamedTuple):
-    """Stands where a chunk's rows would lie: whoever gets it must read them from this source."""
+    """In place of a chunk's location: the worker that gets it must read the rows from this source."""
 
     stage: int
     pass_id: PassId
@@ -31,7 +31,7 @@ class Unread(NamedTuple):
 
 
 class Unmapped(NamedTuple):
-    """Among a piece's changes of columns: whoever gets the piece must run this map on it."""
+    """Listed among a piece's edits: the worker that gets the piece must run this map on it."""
 
     stage: int
     pass_id: PassId
@@ -72,7 +72,7 @@ class _UnreadRun(OpRun):
 
 
 def _fused(node: PlanNode, reader: PlanNode | None) -> Fused | None:
-    """A cap on either pool, which a sequential op has too, must not become the other's."""
+    """None if the op keeps its pool, as it does if either pool has a cap, which would then bind both."""
     if reader is None or not reader.remote or not isinstance(reader.traits, Groups):
         return None
     traits = node.traits

@@ -18,17 +18,17 @@ from mdpipe._runtime.channel import Channel, Closed
 from mdpipe._runtime.children import ONE_THREAD
 from mdpipe._runtime.messages import RemoteChunk
 from mdpipe._runtime.ray import actor, status
-from mdpipe._runtime.ray.parcel import WireChunk
 from mdpipe._runtime.ray.placement import with_readers
 from mdpipe._runtime.ray.session import ACTORS_PER_CORE, RaySession, Shipment
-from mdpipe._schedule.task import TaskResult, TaskSpec
+from mdpipe._runtime.ray.wire import WireChunk
+from mdpipe._schedule.task import PublishedChunk, TaskResult, TaskSpec
 from mdpipe._shm import segment
 from mdpipe._shm.mapping import Mappings
 from mdpipe._shm.row_batch import Extent
 from mdpipe._shm.segment import ROW_INDEX, ROW_KEY
 from mdpipe._shm.writer import SlotWriter
 
-_LOOK_UP_S = 0.05  # while an actor works: whether the supervisor has hung up, and which row it is on
+_POLL_S = 0.05  # how often to check for a hang-up by the supervisor, and for the actor's current row
 _UNPLACED_WARNING_S = 15.0
 _TRIPS_KEPT = 256
 
@@ -67,15 +67,15 @@ def _mappings(segment_fd: int) -> Mappings:
 class Proxy:
     def __init__(
         self,
-        cluster: RaySession,
+        session: RaySession,
         shipment: Shipment,
         spawn: messages.Spawn,
         fd: int,
         segment_fd: int,
         tell: Callable[[Any], None],
     ) -> None:
-        self._cluster = cluster
-        self._ray = cluster.ray
+        self._session = session
+        self._ray = session.ray
         self._shipment = shipment
         self._spawn = spawn
         self._node = shipment.plan.stages[spawn.stage]
@@ -96,7 +96,7 @@ class Proxy:
         cause = "was stopped"
         deaths = () if self._ray is None else (self._ray.exceptions.RayError,)
         try:
-            started = self._shipment.refusal or self._cluster.refusal or self._start()
+            started = self._shipment.refusal or self._session.refusal or self._start()
             failure = Failure(self._node.name, started) if isinstance(started, str) else started.failure
             if isinstance(started, str):
                 self._channel.send(messages.Ready())
@@ -120,7 +120,7 @@ class Proxy:
         self._tell(messages.Exited(self._spawn.cell, 0, cause))
 
     def _start(self) -> actor.Started | str:
-        self._cluster.recount()
+        self._session.recount()
         self._actor = _actor_class(self._ray).remote()
         setup = actor.setup(self._spawn, self._node.name, self._shipment.paths, self._status_key)
         refs = self._shipment.refs(self._ray)
@@ -131,7 +131,7 @@ class Proxy:
 
     def _get(self, ref: Any, starting: bool = False) -> Any:
         warn_at = time.monotonic() + _UNPLACED_WARNING_S
-        while not self._ray.wait([ref], timeout=_LOOK_UP_S)[0]:
+        while not self._ray.wait([ref], timeout=_POLL_S)[0]:
             self._channel.poll()  # raises Closed if the task is no longer wanted
             if self._watched:
                 self._copy_status()
@@ -150,8 +150,8 @@ class Proxy:
         if self._watched:
             self._status[ROW_KEY] = 0
         self._watched = spec.row_by_row or self._shipment.plan.settings.row_timeout_s is not None
-        bodies = {piece[0] for port in spec.inputs for piece in port if type(piece[0]) is RemoteChunk}
-        held = {body.number: self._cluster.held[body.number] for body in bodies}
+        bodies = {body for port in spec.inputs for body, *_ in port if type(body) is RemoteChunk}
+        held = {body.number: self._session.held[body.number] for body in bodies}
         refs = list({ref for ref, _ in held.values()})
         places = {number: (refs.index(ref), index) for number, (ref, index) in held.items()}
         try:
@@ -164,31 +164,32 @@ class Proxy:
                 raise
             self._channel.send(messages.Lost(Failure(self._node.name, "its input was lost with a Ray node")))
             return TaskResult([], 0)
-        self._cluster.recount()
+        self._session.recount()
         return self._with_trip(result, time.monotonic() - began - self._slot_wait_s)
 
     def _with_trip(self, result: TaskResult, busy_s: float) -> TaskResult:
-        """The way there and back keeps the worker from its next task, so the tuner must count it.
+        """The round trip keeps the worker from its next task, so the tuner must count it as busy time.
 
-        What it takes beyond the quickest recent trip is queueing, which more actors would only add to.
+        Any time beyond the quickest recent trip is queueing, which more actors would only add to.
         """
         self._trips_s.append(trip_s := max(0.0, busy_s - result.busy_s))
         queued_s = trip_s - min(self._trips_s)
         return result._replace(busy_s=busy_s, delay_s=(result.delay_s or 0.0) + queued_s)
 
-    def _keep(self, outcome_ref: Any, parcels_ref: Any) -> TaskResult:
-        result: TaskResult = self._get(outcome_ref)
-        chunks: list[Any] = []
+    def _keep(self, result_ref: Any, chunks_ref: Any) -> TaskResult:
+        """Leave the chunks in the object store, for the remote op that reads them."""
+        result: TaskResult = self._get(result_ref)
+        chunks: list[PublishedChunk] = []
         for index, (rows, nbytes, _, _) in enumerate(result.chunks):
-            number = next(self._cluster.numbers)
-            self._cluster.held[number] = parcels_ref, index
+            number = next(self._session.numbers)
+            self._session.held[number] = chunks_ref, index
             chunks.append((rows, nbytes, (), RemoteChunk(number)))
         return result._replace(chunks=chunks)
 
-    def _unload(self, spec: TaskSpec, result: TaskResult, parcels: list[WireChunk]) -> TaskResult:
+    def _unload(self, spec: TaskSpec, result: TaskResult, packed: list[WireChunk]) -> TaskResult:
         writer = SlotWriter(self._mappings.writable, spec.slot, self._ask)
         try:
-            chunks = [parcel.unload(writer) for parcel in parcels]
+            chunks = [chunk.unload(writer) for chunk in packed]
         except (Fatal, OSError) as error:
             return TaskResult([], 0, failure=Failure(self._node.name, str(error), epoch=spec.pass_id[0]))
         return result._replace(chunks=chunks, written_bytes=writer.written_bytes)

@@ -25,12 +25,8 @@ _JOIN_S = 20.0
 _RECOUNT_S = 2.0
 
 
-class Unusable(Exception):
-    """Its text is the whole cause."""
-
-
 class Shipment:
-    """The ops, as one Ship gave them. They enter the object store when the first actor needs them."""
+    """The ops of one `ShipRemote`. They enter the object store when the first actor needs them."""
 
     def __init__(self, message: ShipRemote, fds: Sequence[int]) -> None:
         self.plan, self.paths, self.refusal = message
@@ -49,7 +45,7 @@ class RaySession:
     def __init__(self, address: str, runtime_env: str, tell: Callable[[Any], None]) -> None:
         self.ray: Any = None
         self.refusal = ""
-        self.held: dict[int, tuple[Any, int]] = {}  # by number: an ObjectRef, and the parcel's place in it
+        self.held: dict[int, tuple[Any, int]] = {}  # by number: an ObjectRef, and the chunk's index in it
         self.numbers = itertools.count()
         self._address = address
         self._tell = tell

@@ -1,6 +1,6 @@
 """The row that an actor is on, kept in the cluster's key-value store so that it outlives the actor.
 
-A note costs a round trip, so notes are made only for a task that has killed a worker, or may time out.
+Storing it costs a round trip, so that is done only for a task that has killed a worker, or may time out.
 """
 
 from __future__ import annotations
@@ -10,8 +10,10 @@ import struct
 import time
 from typing import Any
 
+from mdpipe._shm.segment import ROW_INDEX, ROW_KEY
+
 _NAMESPACE = "mdpipe"
-_NOTE = struct.Struct("<2Q")
+_STATUS = struct.Struct("<2Q")
 
 
 def _store() -> Any:
@@ -21,7 +23,7 @@ def _store() -> Any:
 
 
 def read(name: str) -> tuple[int, ...]:
-    return _NOTE.unpack(_store()._internal_kv_get(name, namespace=_NAMESPACE) or bytes(_NOTE.size))
+    return _STATUS.unpack(_store()._internal_kv_get(name, namespace=_NAMESPACE) or bytes(_STATUS.size))
 
 
 def erase(name: str) -> None:
@@ -29,19 +31,19 @@ def erase(name: str) -> None:
 
 
 class StoredStatus(list[int]):
-    """A job's seat: the row's key is set first, then its index, and the key is 0 between rows."""
+    """An actor's status cell. The row's key is set first, then its index, and the key is 0 between rows."""
 
     def __init__(self, name: str) -> None:
         super().__init__([0, 0])
-        self.note_from = math.inf
+        self.store_from = math.inf  # on the monotonic clock: earlier rows are not stored
         self._name = name
-        self._noted = False
+        self._stored = False
 
-    def __setitem__(self, cell: Any, value: Any) -> None:
-        super().__setitem__(cell, value)
-        if cell and self[0] and time.monotonic() >= self.note_from:
-            _store()._internal_kv_put(self._name, _NOTE.pack(*self), namespace=_NAMESPACE)
-            self._noted = True
-        elif self._noted and not self[0]:
+    def __setitem__(self, field: Any, value: Any) -> None:
+        super().__setitem__(field, value)
+        if field == ROW_INDEX and self[ROW_KEY] and time.monotonic() >= self.store_from:
+            _store()._internal_kv_put(self._name, _STATUS.pack(*self), namespace=_NAMESPACE)
+            self._stored = True
+        elif self._stored and not self[ROW_KEY]:
             erase(self._name)
-            self._noted = False
+            self._stored = False

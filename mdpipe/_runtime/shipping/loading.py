@@ -1,4 +1,4 @@
-"""Loading what `shipping` has packed, in a template or a remote worker."""
+"""Loading what `packing` has packed, in a template or a remote worker."""
 
 from __future__ import annotations
 

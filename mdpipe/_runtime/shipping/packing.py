@@ -31,19 +31,13 @@ class CannotShip(Exception):
     """Its text names the object."""
 
 
-class _Pickler(pickling.Pickler):
-    last: Any = None
+class _OpsPickler(pickling.ShippingPickler):
+    last: Any = None  # the object being pickled, for an error's text
 
     def __init__(self, file: io.BytesIO, remote: bool) -> None:
         self.buffers: list[memoryview] = []
         self.classes: dict[int, type] = {}
-        super().__init__(file, remote, self._keep_in_band)
-
-    def _keep_in_band(self, buffer: pickle.PickleBuffer) -> bool:
-        raw = buffer.raw()
-        if raw.nbytes >= _OUT_OF_BAND_BYTES:
-            self.buffers.append(raw)
-        return raw.nbytes < _OUT_OF_BAND_BYTES
+        super().__init__(file, remote, objects.set_aside(self.buffers, _OUT_OF_BAND_BYTES))
 
     def reducer_override(self, value: Any) -> Any:
         self.last = value
@@ -74,7 +68,10 @@ def _unfinished_modules_by_value() -> Iterator[None]:
 
 
 class PackedOps(segment.File):
-    """The sizes of its parts; at a page's start, the pickle and each buffer; the snapshot and its size."""
+    """A file that `loading.Package` reads. Counts and sizes are uint64, and each part starts on a page.
+
+    count of parts | their sizes | the pickle | each large buffer | the snapshot | the snapshot's size
+    """
 
     def add_snapshot(self, snapshot: Snapshot | None) -> None:
         """Once, before the file is loaded."""
@@ -85,7 +82,7 @@ class PackedOps(segment.File):
 
 def pack(plan: Plan, ops: list[Any], remote: bool = False) -> PackedOps:
     file = io.BytesIO()
-    pickler = _Pickler(file, remote)
+    pickler = _OpsPickler(file, remote)
     with _unfinished_modules_by_value():
         try:
             pickler.dump((plan, ops))
@@ -108,8 +105,8 @@ def pack(plan: Plan, ops: list[Any], remote: bool = False) -> PackedOps:
     return packed
 
 
-class _TolerantPickler(pickling.Pickler):
-    """An object that cannot be pickled stands for itself, with whatever attributes it has."""
+class _TolerantPickler(pickling.ShippingPickler):
+    """For checksums: an object that cannot be pickled is written as its id and its attributes."""
 
     def reducer_override(self, value: Any) -> Any:
         try:
@@ -135,5 +132,5 @@ def checksum(ops: list[Any]) -> tuple[int, int] | None:
 
 def copy_of(op: Any) -> Any:
     file = io.BytesIO()
-    pickling.Pickler(file).dump(op)
+    pickling.ShippingPickler(file).dump(op)
     return pickle.loads(file.getbuffer())

@@ -105,7 +105,7 @@ def _is_shared(value: Any) -> bool:
     return bool(value.is_cpu and value.is_shared() and value.numel())
 
 
-class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+class ShippingPickler(cloudpickle.Pickler):  # type: ignore[misc]
     """With `remote`, the pickle is for another machine, so mapped files and shared tensors are copied."""
 
     def __init__(self, file: Any, remote: bool = False, buffer_callback: Any = None) -> None:

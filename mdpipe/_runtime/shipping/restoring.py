@@ -22,19 +22,21 @@ import numpy as np
 from mdpipe._plan.errors import Fatal
 from mdpipe._runtime.children import worker_environment
 from mdpipe._runtime.shipping import switches, variables
-from mdpipe._runtime.shipping.state import Snapshot, Source, stamp_of
+from mdpipe._runtime.shipping.state import ModuleFile, Snapshot, stamp_of
 from mdpipe._runtime.shipping.variables import Named, Pickled, Unpicklable
+from mdpipe._seeding.generators import get_state, set_state
+from mdpipe._util.introspect import namespace
 
 _ABSENT: Any = object()
 _Change = tuple[Any, Any, Any, str]  # an owner, the name of a variable in it, the trainer's value, a label
 
 
 def _same(ours: Any, theirs: Any) -> bool:
-    """Of two descriptions, leaving their members aside."""
+    """Whether two descriptions are of equal values. Their members are not compared."""
     if type(ours) is not type(theirs):
         return False
     if type(ours) is Named:
-        return bool(ours[:2] == theirs[:2])
+        return bool(ours.place == theirs.place)
     if type(ours) in (Pickled, Unpicklable):
         return bool(ours.key == theirs.key)
     return bool(ours == theirs or (ours != ours and theirs != theirs))  # NaN
@@ -54,7 +56,7 @@ def _as_path(described: Any) -> str:
 
 def _get(owner: Any, name: Any) -> Any:
     if issubclass(type(owner), types.ModuleType):
-        return variables.namespace(owner).get(name, _ABSENT)
+        return namespace(owner).get(name, _ABSENT)
     return variables.members_of(owner).get(name, _ABSENT)
 
 
@@ -65,7 +67,7 @@ def _set(owner: Any, name: Any, value: Any) -> None:
         else:
             delattr(owner, name)
         return
-    scope = owner if type(owner) in (dict, list) else variables.namespace(owner)
+    scope = owner if type(owner) in (dict, list) else namespace(owner)
     if value is not _ABSENT:
         scope[name] = value
     else:
@@ -82,12 +84,10 @@ def _refill(ours: Any, theirs: Any) -> bool:
     elif kind is dict or kind is set:
         ours.clear()
         ours.update(theirs)
-    elif kind is random.Random:
-        ours.setstate(theirs.getstate())
-    elif kind is np.random.RandomState:
-        ours.set_state(theirs.get_state(legacy=False))
-    elif kind is np.random.Generator and type(ours.bit_generator) is type(theirs.bit_generator):
-        ours.bit_generator.state = theirs.bit_generator.state
+    elif kind in (random.Random, np.random.RandomState) or (
+        kind is np.random.Generator and type(ours.bit_generator) is type(theirs.bit_generator)
+    ):
+        set_state(ours, get_state(theirs))
     elif (
         variables.is_plain_object(ours)
         and kind.__new__ is object.__new__
@@ -103,7 +103,10 @@ def _refill(ours: Any, theirs: Any) -> bool:
 
 
 def _has_other_functions(ours: dict[Any, Any], theirs: dict[Any, Any]) -> bool:
-    """An edit may leave all the loaded code in the file, and add some that takes its place."""
+    """Whether a fresh import defines other functions than the trainer has.
+
+    This catches an edit that keeps all the old code in the file, and adds a definition that overrides it.
+    """
     for name, fresh in ours.items():
         value = theirs.get(name, _ABSENT)
         if type(value) is Named and value.line and (type(fresh) is not Named or fresh.line != value.line):
@@ -119,7 +122,7 @@ def _has_other_functions(ours: dict[Any, Any], theirs: dict[Any, Any]) -> bool:
     return False
 
 
-def _changed(source: Source) -> Fatal:
+def _changed(source: ModuleFile) -> Fatal:
     return Fatal(f"{source.path} was changed or deleted after the trainer imported it")
 
 
@@ -127,7 +130,7 @@ class _Finder:
     """First on `sys.meta_path`. It lets a module load only from the file that the trainer loaded it from."""
 
     def __init__(self) -> None:
-        self.sources: dict[str, Source] = {}
+        self.sources: dict[str, ModuleFile] = {}
         self.paths: list[str] = []
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
@@ -137,8 +140,8 @@ class _Finder:
             raise _changed(source)
         others = (each.find_spec for each in sys.meta_path if each is not self and hasattr(each, "find_spec"))
         spec = next(filter(None, (find_spec(name, path, target) for find_spec in others)), None)
-        # The trainer's path may have changed since its import. A change made here is meant: OpenCV puts its
-        # native library first, and imports that under its own name.
+        # The trainer's `sys.path` may have changed since its import, so its file wins. Not if `sys.path` was
+        # changed in this process: OpenCV puts its native library first, and imports that under its own name.
         if spec is None or (spec.origin != source.path and sys.path == self.paths):
             return importlib.util.spec_from_file_location(name, source.path)
         return spec
@@ -265,7 +268,7 @@ class Restorer:
         missing = [
             f"{label} ({value.reason})" for _, _, value, label in changes if type(value) is Unpicklable
         ]
-        # A private flag may say that a private handle is ready, so they go together or not at all.
+        # A private flag may say that a private handle is open. If the handle cannot come, nor do the flags.
         whole = not any(type(value) is Unpicklable and str(key)[:1] == "_" for _, key, value, _ in changes)
         for owner, key, value, label in changes:
             if type(value) is Unpicklable:
@@ -290,9 +293,9 @@ class Restorer:
                 type(value) is Named
                 and value.members
                 and fresh is _ABSENT
-                and value[:2] == (prefix[:-1], name)
+                and value.place == (prefix[:-1], name)
             ):
-                fresh = Named(*value[:2])  # a framework's class, with nothing to describe until now
+                fresh = Named(*value.place)  # a framework's class, with nothing to describe until now
             if not _same(fresh, value):
                 if not self._is_local(fresh, value):
                     changes.append((owner, name, value, label))

@@ -6,7 +6,7 @@ import os
 from typing import Any, NamedTuple
 
 
-class Source(NamedTuple):
+class ModuleFile(NamedTuple):
     """The file that a module was loaded from."""
 
     path: str
@@ -29,7 +29,7 @@ class Snapshot(NamedTuple):
     argv: list[str]
     environment: dict[str, str]
     modules: dict[str, bytes]  # each one's described variables, pickled
-    sources: dict[str, Source]
+    sources: dict[str, ModuleFile]
     switches: dict[str, Any]
     warning_filters: list[tuple[Any, ...]]
     log_levels: dict[str, int]

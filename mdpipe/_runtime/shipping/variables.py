@@ -20,6 +20,7 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from mdpipe._runtime.shipping import pickling
+from mdpipe._util.introspect import cell_values, namespace
 
 # The private variables and the objects of these describe one process: its threads, devices, connections
 # and caches. Only their public plain values, and the code that others have put there, are settings.
@@ -68,18 +69,22 @@ _DEFAULTS = ("__defaults__", "__kwdefaults__")
 
 
 class Named(NamedTuple):
-    """A value that every process finds by importing it, with its own variables if it is defined here."""
+    """A value that every process finds by importing it. Only the module that defines it gives `members`."""
 
     module: str
     path: str
     members: dict[Any, Any] | None = None
-    line: int = 0  # of a function that is defined here
+    line: int = 0  # a function's first line, also only from that module
+
+    @property
+    def place(self) -> tuple[str, str]:
+        return self.module, self.path
 
 
 class Pickled(NamedTuple):
     key: bytes  # equal for equal values, in most cases
     payload: bytes
-    identity: int
+    identity: int  # its id in the process that described it
 
 
 class Unpicklable(NamedTuple):
@@ -109,12 +114,6 @@ def is_importable(module: Any) -> bool:
     )
 
 
-def namespace(module: Any) -> dict[str, Any]:
-    """Not `vars`, which makes a lazy module load."""
-    scope: dict[str, Any] = object.__getattribute__(module, "__dict__")
-    return scope
-
-
 def _follow(value: Any, path: str) -> Any:
     for name in path.split(".") if path else ():
         value = getattr(value, "__dict__", {}).get(name)
@@ -136,20 +135,11 @@ def _new_function(code: types.CodeType, module: str, name: str, cells: int) -> A
 
 
 def _fill_function(function: Any, state: tuple[dict[str, Any], dict[int, Any]]) -> None:
-    for name, value in state[0].items():
+    attributes, cells = state
+    for name, value in attributes.items():
         setattr(function, name, value)
-    for number, value in state[1].items():
+    for number, value in cells.items():
         function.__closure__[number].cell_contents = value
-
-
-def cell_values(function: types.FunctionType) -> dict[int, Any]:
-    values = {}
-    for number, cell in enumerate(function.__closure__ or ()):
-        try:
-            values[number] = cell.cell_contents
-        except ValueError:  # not yet assigned
-            continue
-    return values
 
 
 def members_of(value: Any) -> dict[Any, Any]:
@@ -184,7 +174,7 @@ class Checksum:
             self.parts.append(bytes(view))
 
 
-class _ValuePickler(pickling.Pickler):
+class _VariablePickler(pickling.ShippingPickler):
     """With `for_key`, a class that cannot be imported is only named: cloudpickle gives it a random id."""
 
     def __init__(self, file: Checksum, describer: Describer, for_key: bool) -> None:
@@ -224,8 +214,9 @@ class Describer:
 
     def __init__(self) -> None:
         self._homes: dict[int, str] = {}  # by the id of a module's namespace
-        self._own_code: set[int] = set()  # the same ids, of the frameworks
-        self._singletons: dict[int, tuple[str, str, Any]] = {}  # their objects, such as os.environ
+        self._framework_ids: set[int] = set()  # the ids of the frameworks' namespaces
+        # The frameworks' objects, such as os.environ: by id, the name and the object, which keeps its id.
+        self._singletons: dict[int, tuple[tuple[str, str], Any]] = {}
         self._known: set[str] = set()
 
     def survey(self) -> dict[str, Any]:
@@ -240,15 +231,15 @@ class Describer:
                 self._homes[id(scope)] = name
             private = name[0] == "_" or "._" in name
             if package in FRAMEWORKS or package in MACHINERY:
-                self._own_code.add(id(scope))
+                self._framework_ids.add(id(scope))
                 if not private or name == "__future__":
-                    self._note_singletons(name, scope)
+                    self._add_singletons(name, scope)
             if package not in MACHINERY and not (private and package in FRAMEWORKS):
                 found[name] = module
         return found
 
-    def _note_singletons(self, module: str, scope: dict[str, Any]) -> None:
-        """Not the objects that it has only imported: finding one here would import this package too."""
+    def _add_singletons(self, module: str, scope: dict[str, Any]) -> None:
+        """Objects that the module has only imported are left out, or a worker would import it to get one."""
         package, stdlib = package_of(module), sys.stdlib_module_names
         for name, value in scope.copy().items():
             kind = type(value)
@@ -256,7 +247,7 @@ class Describer:
                 continue
             origin = package_of(str(kind.__module__))
             if origin == package or kind in (dict, list, set, object) or {origin, package} <= stdlib:
-                self._singletons.setdefault(id(value), (module, name, value))
+                self._singletons.setdefault(id(value), ((module, name), value))
 
     def home_of(self, function: types.FunctionType) -> str | None:
         return self._homes.get(id(function.__globals__))
@@ -266,7 +257,7 @@ class Describer:
         if kind is types.FunctionType:
             module, path = self.home_of(value), value.__qualname__
             renamed = value.__code__.co_name != value.__name__ or "__wrapped__" in value.__dict__
-            if renamed and (id(value.__globals__) not in self._own_code or value.__module__ != module):
+            if renamed and (id(value.__globals__) not in self._framework_ids or value.__module__ != module):
                 return None  # a wrapper has the name of what it replaced
         elif issubclass(kind, type):
             module, path = getattr(value, "__module__", None), value.__qualname__
@@ -277,7 +268,8 @@ class Describer:
             # Even where it has been replaced: the template finds it before it replaces it too.
             return (value.__module__, value.__name__) if value.__module__ in sys.stdlib_module_names else None
         else:
-            return self._singletons[id(value)][:2] if id(value) in self._singletons else None
+            name, _ = self._singletons.get(id(value), (None, None))
+            return name
         if module is None or module not in self._known or _follow(sys.modules.get(module), path) is not value:
             return None
         return module, path
@@ -289,12 +281,12 @@ class Describer:
 
     def _public(self, module: str, scope: dict[str, Any], classes: bool) -> dict[Any, Any]:
         found: dict[Any, Any] = {}
-        own_code, function = self._own_code, types.FunctionType
+        framework_ids, function = self._framework_ids, types.FunctionType
         for name, value in scope.items():
             kind = type(value)
             if kind is function:
                 home = value.__globals__  # generated code, such as a dataclass's, has no module
-                if id(home) not in own_code and (
+                if id(home) not in framework_ids and (
                     id(home) in self._homes or home.get("__name__") == "__main__"
                 ):
                     found[name] = self.value(value)
@@ -326,7 +318,7 @@ class Describer:
                 found[name] = value
             elif name[:10] != "__annotate" and not issubclass(kind, _NEVER_SETTINGS):
                 described = self.value(value, depth)
-                if type(described) is Named and described[:2] == (module, prefix + name):
+                if type(described) is Named and described.place == (module, prefix + name):
                     described = self._defined_here(value, described, depth)
                 found[name] = described
         return found
@@ -366,7 +358,7 @@ class Describer:
 
     def _dump(self, value: Any, for_key: bool) -> tuple[Checksum, bool]:
         file = Checksum(MAX_VALUE_BYTES, _MAX_CHECKED_BYTES)
-        pickler = _ValuePickler(file, self, for_key)
+        pickler = _VariablePickler(file, self, for_key)
         pickler.dump(value)
         return file, pickler.loadable
 

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from mdpipe._metrics.stats import Stats
+from mdpipe._ops.op import Op
 from mdpipe._plan.errors import Failure
 from mdpipe._runtime.messages import Lost
 from mdpipe._schedule.op_run import End
@@ -37,7 +38,7 @@ class Backend(ABC):
         """Answer a source that asked for indices."""
 
     @abstractmethod
-    def reship(self, ops: Sequence[Any]) -> None:
+    def reship(self, ops: Sequence[Op]) -> None:
         """Replace the ops and all workers. `start` must follow."""
 
     @abstractmethod

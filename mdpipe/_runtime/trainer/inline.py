@@ -11,23 +11,24 @@ import numpy as np
 
 from mdpipe._metrics.stats import OpStats, Stats
 from mdpipe._ops.context import Host, TaskContext, describe, perform
+from mdpipe._ops.op import Op
 from mdpipe._plan.errors import Failure
 from mdpipe._plan.plan import Plan
 from mdpipe._runtime.messages import Lost
 from mdpipe._runtime.shipping import packing
 from mdpipe._runtime.trainer.backend import Backend, OnNotices, Rows
+from mdpipe._runtime.trainer.inherited import share_classes
 from mdpipe._schedule.op_run import End, Slice
 from mdpipe._schedule.resume import Cursor, RunId
 from mdpipe._schedule.scheduler import Scheduler
 from mdpipe._schedule.stage import Stage, Task
 from mdpipe._schedule.task import TaskResult
-from mdpipe._seeding.seeder import global_generators_kept, reachable
-from mdpipe._shm import objects
+from mdpipe._seeding.seeder import global_generators_kept
 from mdpipe._shm.row_batch import RowBatch
 
 
 class InlineBackend(Backend):
-    def __init__(self, plan: Plan, ops: Sequence[Any]) -> None:
+    def __init__(self, plan: Plan, ops: Sequence[Op]) -> None:
         self._plan = plan
         self._sizes = {node.name: (node.pool.workers or 1, node.pool.depth or 1) for node in plan.stages}
         self._steps = 0
@@ -37,7 +38,7 @@ class InlineBackend(Backend):
         self.reship(ops)
 
     def refresh(self) -> bool:
-        """Only the ops that keep state are copies."""
+        """Only an op that keeps state can be out of date: the others are not copies."""
         before = self._checksum
         self._checksum = [packing.checksum([op]) for op in self._given if op.keeps_state()]
         if before is None or before == self._checksum:
@@ -45,13 +46,11 @@ class InlineBackend(Backend):
         self.reship(self._given)
         return True
 
-    def reship(self, ops: Sequence[Any]) -> None:
+    def reship(self, ops: Sequence[Op]) -> None:
         self._given = ops
         self._ops = [_fresh(op) if op.keeps_state() else op for op in ops]
         self._started: set[int] = set()
-        for value in reachable(code for op in ops for code in op.user_code()):
-            if isinstance(value, type) and (value.__module__ == "__main__" or "<" in value.__qualname__):
-                objects.share_class(value)
+        share_classes(ops)
 
     def start(self, cursor: Cursor, stop_epoch: int | None) -> None:
         ops = [_fresh(op) if node.traits.stateful else op for node, op in zip(self._plan.stages, self._ops)]
@@ -76,7 +75,8 @@ class InlineBackend(Backend):
                     raise AssertionError("the pipeline has nothing to run, and nothing to give")
         if not isinstance(item, Slice):
             return item
-        row_batch: RowBatch = item.chunk.body.select(*item.piece()[1:])
+        body, start, stop, edits = item.piece()
+        row_batch: RowBatch = body.select(start, stop, edits)
         item.drop()
         self._steps += row_batch.rows
         return Rows(
@@ -117,7 +117,8 @@ class InlineBackend(Backend):
         return
 
     def resize(self, name: str, workers: int | None, depth: int | None, concurrency: int | None) -> None:
-        self._sizes[name] = workers or self._sizes[name][0], depth or self._sizes[name][1]
+        old_workers, old_depth = self._sizes[name]
+        self._sizes[name] = workers or old_workers, depth or old_depth
 
     def stats(self) -> Stats:
         sizes = zip(self._sizes.items(), self._rows, self._retries)
@@ -136,10 +137,10 @@ class InlineBackend(Backend):
         return
 
     def close(self) -> None:
-        vars(self).pop("_flow", None)
+        vars(self).pop("_scheduler", None)
 
 
-def _fresh(op: Any) -> Any:
+def _fresh(op: Op) -> Op:
     """A copy, as a new worker would get: the user's own object keeps the state that it was given in."""
     try:
         return packing.copy_of(op)

@@ -14,6 +14,7 @@ from typing import Any, NoReturn, TypeVar
 
 from mdpipe._metrics import recorders
 from mdpipe._metrics.stats import BadRow, Stats
+from mdpipe._ops.op import Op
 from mdpipe._plan.errors import Failure, Overdue, PipelineError
 from mdpipe._plan.plan import Plan
 from mdpipe._runtime.log import log
@@ -65,10 +66,10 @@ class Run:
         self._stateful = any(node.traits.stateful for node in plan.stages)
         self._at = Position(seed, 0, 0, 0, self._journal({}))
         self._rows: Iterator[tuple[Any, ...]] = iter(())
-        self._left = 0  # of those
+        self._left = 0  # rows still in `_rows`
         self._stale = True  # the back end is not at the position
-        self._reading = 0  # the epoch that the back end is giving
-        self._patience_s: float | None = None  # what is left of the present call's timeout
+        self._backend_epoch = 0  # behind the position's only while a stateful pipeline is replayed
+        self._timeout_left_s: float | None = None  # of the present call
         self._losses = 0
         self._error: PipelineError | None = None
         self._bad: dict[tuple[str, int | None, str | None], BadRow] = {}
@@ -95,7 +96,7 @@ class Run:
         """The next row, or None at the end of an epoch. It raises Overdue, and loses nothing by that."""
         with self._lock:
             if not self._left:
-                self._patience_s = timeout_s
+                self._timeout_left_s = timeout_s
                 if not self.guarded(self._fetch):
                     return None
             try:
@@ -158,7 +159,7 @@ class Run:
             if isinstance(item, Rows) and not item.names:
                 holes += item.rows
             elif isinstance(item, Rows):
-                self._offer(item, holes)
+                self._queue_rows(item, holes)
                 return True
             elif item is END and holes:
                 return self._replace_last(holes) or self._fetch()
@@ -166,8 +167,8 @@ class Run:
                 self._end_epoch()
                 return False
 
-    def _offer(self, item: Rows, holes: int) -> None:
-        """Bad rows that no batch has replaced give way to the next good row."""
+    def _queue_rows(self, item: Rows, holes: int) -> None:
+        """Holes that no batch has filled come first, as copies of the next good row."""
         rows = item.values
         if holes:
             first = next(rows)
@@ -186,13 +187,13 @@ class Run:
             raise PipelineError("Every row of the epoch is bad, so none can replace the others")
         if isinstance(item, Rows):
             first = next(item.values)
-            self._offer(Rows(item.names, holes, (copy.deepcopy(first) for _ in range(holes))), 0)
+            self._queue_rows(Rows(item.names, holes, (copy.deepcopy(first) for _ in range(holes))), 0)
         return isinstance(item, Rows)
 
     def _receive(self, journal: bool = True) -> Rows | End | None:
         """None: work was lost, and the back end must be rewound."""
-        self._answer()
-        item = self._wait(lambda notices: self._hear(notices, journal))
+        self._supply_indices()
+        item = self._wait(lambda notices: self._take_notices(notices, journal))
         if isinstance(item, Failure):
             raise item.error() from original_error(item)
         if not isinstance(item, Lost):
@@ -208,21 +209,21 @@ class Run:
         return None
 
     def _wait(self, on_notices: OnNotices) -> Rows | End | Failure | Lost:
-        """A timeout runs in short slices, so that the time for which the job was suspended does not count."""
-        while self._patience_s is not None:
-            slice_s = min(self._patience_s, _TIMEOUT_SLICE_S)
+        """A timeout runs in short slices, so that time spent suspended, as by Ctrl-Z, does not count."""
+        while self._timeout_left_s is not None:
+            slice_s = min(self._timeout_left_s, _TIMEOUT_SLICE_S)
             self._backend.deadline = time.monotonic() + slice_s
             try:
                 return self._backend.receive(on_notices)
             except Overdue:
-                self._patience_s -= slice_s
-                if self._patience_s <= 0:
+                self._timeout_left_s -= slice_s
+                if self._timeout_left_s <= 0:
                     raise
             finally:
                 self._backend.deadline = None
         return self._backend.receive(on_notices)
 
-    def _hear(self, notices: list[Notice], journal: bool) -> None:
+    def _take_notices(self, notices: list[Notice], journal: bool) -> None:
         kept = []
         for notice in notices:
             if isinstance(notice, IndexRequest):
@@ -235,14 +236,14 @@ class Run:
             own.add(kept)
             if own.is_due() or self._samplers.waiting:
                 self._advance()
-        self._answer()
+        self._supply_indices()
 
-    def _answer(self) -> None:
+    def _supply_indices(self) -> None:
         if self._samplers.waiting:
             asked, self._samplers.waiting = self._samplers.waiting, []
             for run, units in asked:
                 _, (epoch, *_) = run
-                if epoch > self._reading or not self._samplers.is_due(run, units, self.step):
+                if epoch > self._backend_epoch or not self._samplers.is_due(run, units, self.step):
                     self._samplers.waiting.append(IndexRequest(run, units))
                 else:
                     self._backend.supply(run, self._samplers.answer(run, units))
@@ -266,7 +267,7 @@ class Run:
             self._samplers.keep_only(journal.indices)
 
     def _start(self, cursor: Cursor) -> None:
-        self._reading = cursor.epoch
+        self._backend_epoch = cursor.epoch
         self._samplers.waiting = []
         self._backend.start(cursor, self.plan.epochs if self._lookahead else self.epoch + 1)
 
@@ -286,19 +287,19 @@ class Run:
         # A stateful function can be brought back only by giving it all of its rows again.
         self._start(Cursor(self.seed, self._at.origin, 0, {}))
         self._stale, passed = False, 0
-        while self._reading < self.epoch or passed < self.step:
+        while self._backend_epoch < self.epoch or passed < self.step:
             item = self._receive()
             if item is None:
                 return False
             if item is END:
-                if self._reading == self.epoch:
+                if self._backend_epoch == self.epoch:
                     raise PipelineError("The epoch is shorter than it was when its position was saved")
-                self._backend.end_epoch(self._reading)
-                self._reading += 1
-            elif isinstance(item, Rows) and self._reading == self.epoch:
+                self._backend.end_epoch(self._backend_epoch)
+                self._backend_epoch += 1
+            elif isinstance(item, Rows) and self._backend_epoch == self.epoch:
                 skip, passed = self.step - passed, passed + item.rows
                 if passed > self.step and item.names:
-                    self._offer(Rows(item.names, passed - self.step, islice(item.values, skip, None)), 0)
+                    self._queue_rows(Rows(item.names, passed - self.step, islice(item.values, skip, None)), 0)
                 elif passed > self.step:
                     raise PipelineError("A stateful pipeline cannot go on from between two replaced rows")
         return True
@@ -306,13 +307,13 @@ class Run:
     def _end_epoch(self) -> None:
         self._backend.end_epoch(self.epoch)
         self._at = replace(self._at, epoch=self.epoch + 1, step=0)
-        self._reading = self.epoch
+        self._backend_epoch = self.epoch
         self._stale = not self._lookahead
         self._samplers.reset()
         self._losses = 0
 
     def position(self) -> Position:
-        """That of the last row delivered. It takes no lock, and costs nothing until it is made a cursor."""
+        """The position after the last row delivered. It takes no lock, and is cheap until `cursor()`."""
         if not self.plan.settings.ordered:
             raise RuntimeError("an iterator with ordered=False has no position to save")
         at = self._at
@@ -324,7 +325,7 @@ class Run:
             self._at = Position(cursor.seed, cursor.epoch, cursor.step, origin, self._journal(cursor.records))
             self._samplers.reset()
 
-    def reship(self, ops: Sequence[Any]) -> None:
+    def reship(self, ops: Sequence[Op]) -> None:
         """Replace the ops and all workers. `move_to` must follow."""
         self.guarded(lambda: self._backend.reship(ops))
 

@@ -19,7 +19,7 @@ class _Drawn:
     def __init__(self, items: Iterator[Any]) -> None:
         self._items = items
         self._kept: list[Any] = []
-        self._first = 0  # the place of the first of those
+        self._first = 0  # the place of `_kept[0]` in the pass
         self._earlier: dict[int, Any] = {}  # rows that a buffer still holds
 
     def at(self, units: Sequence[int]) -> list[Any]:
@@ -45,7 +45,7 @@ class UserSamplers:
         self._passes: dict[RunId, _Drawn] = {}
 
     def is_due(self, run: RunId, units: Sequence[int], delivered: int) -> bool:
-        """A feed with a `lead`, whose items each make one row, is read no further ahead of the trainer."""
+        """A source may have a `lead`: the most items, of one row each, to read ahead of the trainer."""
         lead = getattr(self._samplers[run[0]], "lead", None)
         return lead is None or units[0] <= delivered + lead
 

@@ -17,22 +17,16 @@ import psutil
 
 from mdpipe._runtime.children import import_paths, working_folder
 from mdpipe._runtime.shipping import switches, variables
-from mdpipe._runtime.shipping.state import Snapshot, Source, stamp_of
+from mdpipe._runtime.shipping.state import ModuleFile, Snapshot, stamp_of
+from mdpipe._util.introspect import cell_values, namespace, nested_code
 
 _CLOCK_SLACK_S = 2.0  # a process's start is known only to the second
-_first_seen: dict[str, tuple[Any, Source]] = {}  # by module, with its spec
-
-
-def _nested(code: types.CodeType) -> Iterator[types.CodeType]:
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
-            yield from _nested(constant)
+_first_seen: dict[str, tuple[Any, ModuleFile]] = {}  # by module, with its spec
 
 
 def _loaded_code(module: Any, path: str) -> Iterator[types.CodeType]:
-    """That of the module's functions and methods, also behind decorators."""
-    scope = variables.namespace(module)
+    """The code of the module's functions and methods, also behind decorators."""
+    scope = namespace(module)
     pending, seen = list(scope.values()), set()
     while pending:
         value = pending.pop()
@@ -43,7 +37,7 @@ def _loaded_code(module: Any, path: str) -> Iterator[types.CodeType]:
         if kind is types.FunctionType:
             if value.__code__.co_filename == path:
                 yield value.__code__
-            pending += variables.cell_values(value).values()
+            pending += cell_values(value).values()
         elif issubclass(kind, type) and vars(value).get("__module__") == scope.get("__name__"):
             pending += vars(value).values()
         elif kind is property:
@@ -56,14 +50,14 @@ def _holds_loaded_code(module: Any, path: str) -> bool:
     """A changed variable or default argument does not count: the trainer's value is taken over."""
     try:
         with open(path, "rb") as file:
-            written = set(_nested(compile(file.read(), path, "exec", dont_inherit=True)))
+            written = set(nested_code(compile(file.read(), path, "exec", dont_inherit=True)))
     except (OSError, SyntaxError, ValueError):
         return False
     return written.issuperset(_loaded_code(module, path))
 
 
-def _source(name: str, module: Any, started_s: float) -> Source | None:
-    spec = variables.namespace(module)["__spec__"]
+def _source(name: str, module: Any, started_s: float) -> ModuleFile | None:
+    spec = namespace(module)["__spec__"]
     path = getattr(spec, "origin", None)
     if not isinstance(path, str) or not path.endswith(".py") or spec.name != name:
         return None
@@ -74,7 +68,7 @@ def _source(name: str, module: Any, started_s: float) -> Source | None:
         recent = stamp is not None and os.stat(path).st_ctime > started_s
         if recent and plain and not _holds_loaded_code(module, path):
             stamp = None
-        _first_seen[name] = spec, Source(path, stamp, recent)
+        _first_seen[name] = spec, ModuleFile(path, stamp, recent)
     return _first_seen[name][1]
 
 

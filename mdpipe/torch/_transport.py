@@ -19,15 +19,15 @@ from mdpipe._shm.row_batch import RowBatch
 from mdpipe._shm.writer import IN_PLACE_BYTES
 from mdpipe.torch._stacking import Stacker
 
-_WHOLE_NUMBERS = {1: torch.uint8, 2: torch.int16}
+_INTEGER_OF_SIZE = {1: torch.uint8, 2: torch.int16}
 
-
-PASSES_TURN = -1
+# Values of `BatchResult.number` that bring no batch.
+PASSES_TURN = -1  # a stream leaves out its turn in the first round after a resume
 LOST_STATE = -2  # a new worker has replaced one whose dataset kept a state from earlier epochs
 
 
-class Parcel(NamedTuple):
-    number: int  # of the batch in its epoch, or of the stream that it is from, or one of the two above
+class BatchResult(NamedTuple):
+    number: int  # the batch's place in its epoch; for an iterable dataset, which copy it is from
     batch: Any = None
     failure: Failure | None = None
     state: bytes | None = None  # a stream's own, after this batch
@@ -44,7 +44,9 @@ def _viewed(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     return tensor.view(dtype)
 
 
-class _Pickler(objects.Pickler):
+class _BatchPickler(objects.RowPickler):
+    """As torch's loader, it keeps channels-last strides, and sends types that NumPy lacks without a copy."""
+
     def reducer_override(self, value: Any) -> Any:
         if type(value) is torch.Tensor and value.is_cpu and not value.requires_grad and not value.__dict__:
             if value.layout is not torch.strided or value.is_nested:
@@ -54,33 +56,28 @@ class _Pickler(objects.Pickler):
                 if (turned := value.permute(order)).is_contiguous():
                     return _permuted, (turned, order)
             if value.is_floating_point() and value.element_size() <= 2 and value.dtype is not torch.float16:
-                return _viewed, (value.view(_WHOLE_NUMBERS[value.element_size()]), value.dtype)
+                return _viewed, (value.view(_INTEGER_OF_SIZE[value.element_size()]), value.dtype)
         return super().reducer_override(value)
 
 
-def unwrap(row: Sequence[Any]) -> Parcel:
-    return Parcel(*pickle.loads(row[0], buffers=row[1:]))
+def unwrap(row: Sequence[Any]) -> BatchResult:
+    return BatchResult(*pickle.loads(row[0], buffers=row[1:]))
 
 
 class Outbox:
-    """Adds parcels to a job. Those without a large array travel together."""
+    """Adds results to a task's output. Those without a large array travel together."""
 
     def __init__(self, task: TaskContext) -> None:
         self._task = task
         self._keys: list[Sequence[int]] = []
         self._pickles: list[bytes] = []
 
-    def add(self, key: Sequence[int], parcel: Parcel, stacker: Stacker) -> None:
-        arrays: list[NDArray[np.uint8]] = []
-
-        def keep_in_band(buffer: pickle.PickleBuffer) -> bool:
-            raw = buffer.raw()
-            if raw.nbytes >= IN_PLACE_BYTES:
-                arrays.append(stacker.in_slot(raw))
-            return raw.nbytes < IN_PLACE_BYTES
-
+    def add(self, key: Sequence[int], result: BatchResult, stacker: Stacker) -> None:
+        large: list[memoryview] = []
         file = io.BytesIO()
-        _Pickler(file, protocol=5, buffer_callback=keep_in_band).dump(tuple(parcel))
+        pickler = _BatchPickler(file, protocol=5, buffer_callback=objects.set_aside(large, IN_PLACE_BYTES))
+        pickler.dump(tuple(result))
+        arrays = [stacker.in_slot(buffer) for buffer in large]
         if arrays:
             self.flush()
         self._keys.append(key)
@@ -94,7 +91,7 @@ class Outbox:
         if self._keys:
             names = ("batch", *(f"array {number}" for number in range(len(arrays))))
             pickles = Blobs.of("bytes", self._pickles)
-            self._task.nbytes -= pickles.nbytes  # the block brings them back
+            self._task.nbytes -= pickles.nbytes  # already counted, and `add` counts them again
             self._task.add(
                 RowBatch.of(np.array(self._keys, np.uint64), names, [pickles, *map(Dense, arrays)]), 0
             )

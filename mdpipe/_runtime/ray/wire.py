@@ -1,4 +1,4 @@
-"""Blocks on their way between machines: the record batches that a slot would hold, each in its own array."""
+"""Chunks on their way between machines: the record batches that a slot would hold, each in its own array."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ class WireChunk(NamedTuple):
     batches: dict[Extent, Memory]
 
     def open(self) -> RowBatch:
-        """Its columns are views, and refer to no slot, so that they can go into another parcel."""
+        """Its columns are views, and refer to no slot, so that they can be packed again."""
         row_batch = open_row_batch(self.body, self.batches.__getitem__)
         return RowBatch.of(row_batch.keys(), row_batch.names, row_batch.columns())
 
@@ -30,11 +30,12 @@ class WireChunk(NamedTuple):
         """Copy the record batches, as they are, into a slot."""
         row_batch = open_row_batch(self.body, self.batches.__getitem__)
         places = {extent: writer.copy_in(memory) for extent, memory in self.batches.items()}
-        row_batch.parts = [
-            part._replace(extent=places[part.extent][0], body=places[part.extent][1] + part.body)
-            for part in row_batch.parts
-            if isinstance(part, Stored)
-        ]
+
+        def moved(part: Stored) -> Stored:
+            extent, offset = places[part.extent]
+            return part._replace(extent=extent, body=offset + part.body)
+
+        row_batch.parts = [moved(part) for part in row_batch.parts if isinstance(part, Stored)]
         return writer.publish(row_batch)
 
 

@@ -1,0 +1,32 @@
+"""Looking inside modules and functions without running any of their code."""
+
+from __future__ import annotations
+
+import types
+from collections.abc import Iterator
+from typing import Any
+
+
+def namespace(value: object) -> dict[str, Any]:
+    """Not `vars`, which makes a lazy module load."""
+    scope: dict[str, Any] = object.__getattribute__(value, "__dict__")
+    return scope
+
+
+def nested_code(code: types.CodeType) -> Iterator[types.CodeType]:
+    """The code, and that of every function and class that is defined inside it."""
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from nested_code(constant)
+
+
+def cell_values(function: types.FunctionType) -> dict[int, Any]:
+    """The variables of a closure, by their place in it."""
+    values = {}
+    for number, cell in enumerate(function.__closure__ or ()):
+        try:
+            values[number] = cell.cell_contents
+        except ValueError:  # not yet assigned
+            continue
+    return values
