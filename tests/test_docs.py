@@ -12,6 +12,7 @@ import pytest
 ROOT = Path(__file__).parents[1]
 sys.path.append(str(ROOT / "scripts"))
 
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"^( *)```python *\n(.*?)^\1``` *$", re.MULTILINE | re.DOTALL)
 ON_A_CLUSTER = f"""
 import subprocess, sys
@@ -39,7 +40,7 @@ def frameworks(script):
 
 
 def pages():
-    for path in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]:
+    for path in PAGES:
         if script := script_of(path.read_text(encoding="utf-8")):
             marks = [pytest.mark.slow, pytest.mark.timeout(300)] if frameworks(script) else []
             yield pytest.param(script, id=path.name, marks=marks)
@@ -69,3 +70,33 @@ def test_blocks_keep_their_lines_and_say_what_they_need():
     assert script_of(page) == "\n\nfrom mdpipe.torch import x\n\n\n\n\n\nd.distribute()"
     assert frameworks(script_of(page)) == {"torch", "ray"}
     assert not frameworks("import numpy as np  # no torch\nfrom array import array")
+
+
+def prose(path):
+    return re.sub(r"(?ms)^ *```.*?^ *```", "", path.read_text(encoding="utf-8"))
+
+
+def links(path):
+    """(file, heading) for each link to a file of the project."""
+    found = re.findall(r"\]\((?!\w+:)([^)#\s]*)#?([^)\s]*)\)", prose(path))
+    return [((path.parent / name).resolve() if name else path, heading) for name, heading in found]
+
+
+def headings(path):
+    titles = re.findall(r"(?m)^#+ (.*)", prose(path))
+    return {re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles}
+
+
+def test_every_link_leads_to_a_file_and_a_heading():
+    broken = [
+        f"{page.name}: {target.name}#{heading}"
+        for page in PAGES
+        for target, heading in links(page)
+        if not target.exists() or (heading and heading not in headings(target))
+    ]
+    assert broken == []
+
+
+def test_the_index_lists_every_page():
+    index = ROOT / "docs/README.md"
+    assert {page.resolve() for page in PAGES if page != index} <= {target for target, _ in links(index)}

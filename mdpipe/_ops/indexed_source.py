@@ -17,12 +17,13 @@ from mdpipe._ops.keys import HASH, INDEX, POSITION, SOURCE
 from mdpipe._ops.op import Length, Op, Shard
 from mdpipe._ops.order import Selection
 from mdpipe._plan.traits import Traits
-from mdpipe._readers.contract import IndexedReader, fingerprint_of, is_built_in, path_of, read_rows
+from mdpipe._readers.contract import IndexedReader, copied, fingerprint_of, is_built_in, path_of, read_rows
 from mdpipe._schedule.indexed import Indexed
 from mdpipe._schedule.sampled import Sampled, SampledIndices
 from mdpipe._seeding.draws import combine, keyed
 from mdpipe._seeding.seeder import Seeder
 from mdpipe._shm import promotion
+from mdpipe._shm.columns import Allocate, Values
 from mdpipe._shm.row_batch import RowBatch
 
 
@@ -115,9 +116,13 @@ class ReaderOp(IndexedOp):
         sizes = self.reader.row_bytes(indices)
         if sizes is not None:
             keys = keys[: max(1, int(np.searchsorted(np.cumsum(sizes), task.spec.max_bytes)))]
-        return task.together(
-            lambda a, b, allocate: read_rows(self.reader, indices[a:b], allocate), keys, task.allocate
-        )
+
+        def read(start: int, stop: int, allocate: Allocate) -> list[Values]:
+            columns = read_rows(self.reader, indices[start:stop], allocate)
+            # Rows that are read singly are kept while the next ones are read.
+            return copied(columns) if stop - start == 1 and not is_built_in(self.reader) else columns
+
+        return task.together(read, keys, task.allocate)
 
 
 @dataclass(eq=False)

@@ -52,6 +52,7 @@ class SplitReaderOp(Op):
     exact: bool = False
     counts: NDArray[np.int64] | None = None
     _open: _OpenStream | None = field(default=None, init=False)
+    _skips: bool = field(default=False, init=False)  # the reader has been seen to obey `skip`
     _spans: tuple[int, list[tuple[int, int, int | None]]] | None = field(default=None, init=False)
 
     def traits(self) -> Traits:
@@ -112,9 +113,13 @@ class SplitReaderOp(Op):
 
     def _read(self, split: int, skip: int) -> Iterator[list[Values] | Unreadable]:
         rows = None if self.counts is None else int(self.counts[split])
-        if rows is None and skip and not is_built_in(self.reader):
-            rows = count_of(self.reader, split)  # to notice a reader that ignores `skip`
-        yield from read_split(self.reader, split, skip, rows)
+        if skip and not is_built_in(self.reader):
+            rows = count_of(self.reader, split) if rows is None else rows
+            if not self._skips:
+                # Skipping every row must give none. If it ignores `skip`, it fails here, and repeats no row.
+                list(read_split(self.reader, split, rows, rows))
+                self._skips = True
+        yield from read_split(self.reader, split, skip, rows, copies=not is_built_in(self.reader))
 
     def run(self, task: TaskContext) -> None:
         key, unit, detail = task.pass_key(), task.spec.units[0], task.detail(SplitRange)

@@ -130,8 +130,9 @@ def to_values(array: Any) -> Values:
 
 
 def _before_1970(fine: Any, coarse: Any) -> Any:
-    """Old pyarrow wrote such dates with a negative time of day, which in microseconds reads 2**64 ns late.
+    """Mend INT96 dates before 1970, given their values as read in nanoseconds and in microseconds.
 
+    Old pyarrow wrote them with a negative time of day, which in microseconds reads 2**64 ns late.
     A real date that late, in whole microseconds, is told apart by the last three digits of its wrapped value.
     """
     ns, us = fine.astype(np.int64), coarse.astype(np.int64)
@@ -140,7 +141,7 @@ def _before_1970(fine: Any, coarse: Any) -> Any:
 
 
 def without_wrapping(nanoseconds: Any, microseconds: Any, is_column: bool = True) -> Any:
-    """From values read in both units: each in nanoseconds, unless that overflowed.
+    """Given a column read in both units, keep each timestamp in nanoseconds unless that overflowed.
 
     Parquet's INT96 reaches any year, and `datetime64[ns]` only those from 1678 to 2261.
     """

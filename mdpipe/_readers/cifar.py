@@ -39,7 +39,7 @@ class Edition:
     train: str
     """A pattern for the names of training files, without `.bin`."""
     first: dict[str, str]
-    """The first file of each split."""
+    """The first file of the training set, and of the test set."""
     folders: tuple[str, ...]
 
     @property

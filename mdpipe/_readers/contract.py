@@ -101,7 +101,10 @@ class SplitReader(Reader):
         A piece is a list with an entry for each column: a list with a value for each row, or an array whose
         first axis is the row. It must not be changed afterwards. For a bad row, yield an `Unreadable`,
         which counts as a row. An exception ends the run in every error mode, since it loses the rest of
-        the split. Several of these iterators may be open at once, and one may be dropped before its end.
+        the split.
+
+        `skip` is from 0 to `count(split)`. Several of these iterators may be open at once, and one may be
+        dropped before its end.
         """
 
     def locate(self, split: int) -> str | None:
@@ -155,6 +158,16 @@ def checked(reader: Reader, piece: Any, rows: int | None = None) -> list[Values]
     return list(piece)
 
 
+def copied(piece: list[Values]) -> list[Values]:
+    """Keeps rows whole although an outside reader refills the list or the array that they came in."""
+    return [
+        values.copy()
+        if isinstance(values, np.ndarray)
+        else [each.copy() if isinstance(each, np.ndarray) else each for each in values]
+        for values in piece
+    ]
+
+
 def read_rows(reader: IndexedReader, indices: NDArray[np.int64], allocate: Allocate) -> list[Values]:
     indices = indices.view()
     indices.flags.writeable = False  # sorting them in place would give each row another's key
@@ -162,7 +175,7 @@ def read_rows(reader: IndexedReader, indices: NDArray[np.int64], allocate: Alloc
 
 
 def read_split(
-    reader: SplitReader, split: int, skip: int, rows: int | None
+    reader: SplitReader, split: int, skip: int, rows: int | None, copies: bool = False
 ) -> Iterator[list[Values] | Unreadable]:
     """The pieces of a split that has this many `rows`, if that is known."""
 
@@ -173,7 +186,8 @@ def read_split(
     given = 0
     held: list[Values] | Unreadable | None = None
     for piece in reader.read(split, skip):
-        piece = piece if isinstance(piece, Unreadable) else checked(reader, piece)
+        if not isinstance(piece, Unreadable):
+            piece = copied(checked(reader, piece)) if copies else checked(reader, piece)
         size = 1 if isinstance(piece, Unreadable) else len(piece[0])
         given += size
         if rows is not None and skip + given > rows:

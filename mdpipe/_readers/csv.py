@@ -30,7 +30,7 @@ MAX_RECORD_BYTES = 2**22
 QUOTING_SAMPLE_BYTES = 2**23
 """How much is read, over all files, to see whether a TSV is quoted."""
 
-# 1.000 is left out: it may mean a thousand.
+# "1.000" does not match as an integer: in some locales it means a thousand.
 _WHOLE = re.compile(r"([+-]?\d{1,30})(?:\.0{0,2})?")
 _FLOAT32_MAX = 2.0**128 - 2.0**103  # From here on, rounding gives infinity.
 # A column's type is str or a NumPy number type. int and float, the defaults, stand for these:
@@ -159,7 +159,7 @@ class CsvReader(LineReader):
         importlib.import_module("pyarrow.csv")
 
     def _pieces(self, number: int, split: int) -> Iterator[Piece]:
-        """The records that begin in the split, with none split between two pieces."""
+        """The records that begin in the split, with none cut in two between pieces."""
         text, syntax = self._texts[number], self._layouts[number].syntax
         start, end = text.span(split)
         if start == end:

@@ -23,7 +23,7 @@ _log = logging.getLogger("mdpipe")
 
 @dataclass(frozen=True)
 class Options:
-    """What the user said of the files. None leaves a thing to be worked out."""
+    """The user's arguments. One that is None is worked out from the file."""
 
     delimiter: str | None
     names: Sequence[str] | None
@@ -226,7 +226,7 @@ def _warn_if_data(text: TextFile, piece: Piece, header: _Row, rows: list[_Row]) 
 
 
 def read_layout(text: TextFile, options: Options, quoting_bytes: int) -> CsvLayout | None:
-    """Also moves the file's start to its first row of data. None for a file too empty to have a header.
+    """Find a file's layout, and move its start to the first row of data. None if too empty for a header.
 
     Quoting is judged from the first `quoting_bytes`, as the first quote may come late.
     """

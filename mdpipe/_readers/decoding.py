@@ -25,7 +25,7 @@ def encoding_of(path: str, head: bytes, given: str | None) -> str:
     """The codec for a file that begins with `head`. Warns wherever it could be the wrong one."""
     from charset_normalizer import from_bytes
 
-    # Without zero bytes only a mark can tell, and the library takes milliseconds over a long sample.
+    # With no zero bytes, only a byte order mark can show the encoding. Four bytes do, and are far faster.
     sample = head[: len(head) // 2 * 2 if b"\0" in head else 4].translate(_NO_SURROGATES)
     guesses = from_bytes(sample, cp_isolation=_UNICODE, threshold=math.inf, preemptive_behaviour=False)
     best = next((each for each in guesses if each.bom or _has_same_lines(sample, str(each))), None)

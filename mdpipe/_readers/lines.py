@@ -38,7 +38,7 @@ def tidy(data: bytes) -> bytes:
     if not data.endswith(b"\n"):
         data += b"\n"
     if b"\r" in data:
-        # Python's csv module, on Windows, writes two unless told otherwise.
+        # On Windows, Python's csv module ends a line with two carriage returns by default.
         data = data.replace(b"\r\r\n", b"\n").replace(b"\r\n", b"\n")
     if _BOM[:1] in data:
         data = data.removeprefix(_BOM).replace(b"\n" + _BOM, b"\n")

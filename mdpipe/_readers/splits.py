@@ -1,4 +1,4 @@
-"""What readers of files in splits share."""
+"""The base of the readers whose splits are parts of files."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ PIECE_BYTES = 2**20
 
 
 class FileSplits(SplitReader):
-    """Numbers the splits of several files in a row."""
+    """Numbers the splits of its files, one file after another. Saved states depend on a subclass's name."""
 
     def __init__(self, files: Sequence[DataFile], splits: Sequence[int], options: object = None) -> None:
         self._files = files

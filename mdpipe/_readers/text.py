@@ -115,7 +115,7 @@ def _finite_float(text: str) -> float:
 
 _CHECKED_JSON = json.JSONDecoder(parse_float=_finite_float)
 _PLAIN_JSON = json.JSONDecoder()
-# Two patterns, because a search for one literal letter is much faster than for either of two.
+# One pattern for each of e and E: a search for a literal letter is much faster than for [eE].
 _LONG_EXPONENTS = (re.compile(rb"e\+?\d{3}"), re.compile(rb"E\+?\d{3}"))
 
 
@@ -183,7 +183,11 @@ def _first_fields(texts: list[TextFile]) -> dict[str, None]:
 
 
 def _document_keys(text: TextFile) -> set[str] | None:
-    """None unless the file is one JSON document. If that could also be one row, its keys; else no keys."""
+    """Whether the file is one JSON document, and not JSON Lines.
+
+    None: it is not. An empty set: it is. Otherwise it is one object on one line, which could be either, and
+    these are its keys.
+    """
     data = text.head(_SAMPLED_BYTES).data.strip()
     if data.startswith((b"[", b"{\n")):
         return set()
@@ -193,7 +197,7 @@ def _document_keys(text: TextFile) -> set[str] | None:
         return None
     if b"\n" in data:
         return set()
-    return keys if len(data) < _SAMPLED_BYTES - 1 else None  # More rows may follow so long a one.
+    return keys if len(data) < _SAMPLED_BYTES - 1 else None  # The sample is full, so more may follow.
 
 
 def _without_documents(texts: list[TextFile], named: Collection[str]) -> list[TextFile]:

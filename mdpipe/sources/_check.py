@@ -87,7 +87,7 @@ def _same(a: Any, b: Any) -> bool:
         return len(a) == len(b) and all(map(_same, a, b))
     if cloudpickle.dumps(a) == cloudpickle.dumps(b):
         return True
-    if type(a).__eq__ is object.__eq__ and hasattr(a, "__dict__"):
+    if a.__eq__(b) is NotImplemented and hasattr(a, "__dict__"):  # its class has no __eq__
         return bool(vars(a)) and _same(vars(a), vars(b))
     return bool(np.all(np.asarray(a == b)))
 
@@ -195,7 +195,7 @@ def _check_indexed(reader: IndexedReader, rows: list[_Row]) -> None:
         raise Fatal(f"row_bytes gave the shape {np.shape(sizes)} for {len(rows)} indices")
     for name in reader.columns if callable(reader.labels) else ():
         with _calling(f"labels({name!r})"), contextlib.suppress(ValueError):
-            if not np.array_equal(reader.labels(name), [row and row[name] for row in rows]):
+            if not np.array_equal(reader.labels(name), np.array([row[name] for row in rows if row])):
                 raise Fatal(f"labels({name!r}) differs from the column that read gives")
 
 
@@ -248,9 +248,10 @@ def _answer(path: str) -> None:
     """In the fresh process: read the pickled reader, then a new one. A failure is given as its traceback."""
     pickled, maker = pickle.loads(Path(path).read_bytes())
     answers: list[_Contents | str] = []
-    for make in (lambda: pickle.loads(pickled), lambda: pickle.loads(maker)()):
+    for data in (pickled, maker):
         try:
-            answers.append(_contents(make()))
+            loaded = pickle.loads(data)
+            answers.append(_contents(loaded() if data is maker else loaded))
         except Exception:
             answers.append(traceback.format_exc())
     Path(path).write_bytes(cloudpickle.dumps(answers))

@@ -41,9 +41,9 @@ class HuggingFaceDataset(Source):
     `column_names` chooses among its columns. A `Dataset` is read by a pool, and shuffled afresh each epoch
     unless `shuffle=False` or a `sampler` is given.
 
-    A stream is read by one worker, so put heavy work in `map`. Unless `shuffle=False`, each epoch goes to
-    its `set_epoch`, which reorders its shards and its shuffle buffer. To resume, it is read again up to its
-    place. With `fast_resume` its own `state_dict` is used, which loses the rows in its shuffle buffer.
+    A stream is read by one worker, so put heavy work in `map`. Unless `shuffle=False`, its `set_epoch`
+    is called for each epoch, which reorders its shards and its shuffle buffer. To resume, it is read again up
+    to its place. With `fast_resume` its own `state_dict` is used, which loses the rows in its shuffle buffer.
     """
 
     def __init__(

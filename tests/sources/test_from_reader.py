@@ -74,8 +74,10 @@ def firsts(dataset, state=None):
         return [row[0].tolist() for row in rows]
 
 
-def stopped_at(dataset, step):
+def stopped_at(dataset, step, state=None):
     with dataset.create_tuple_iterator(num_epochs=1, output_numpy=True) as rows:
+        if state is not None:
+            rows.load_state_dict(state)
         return [next(rows)[0].tolist() for _ in range(step)], json.loads(json.dumps(rows.state_dict()))
 
 
@@ -198,10 +200,10 @@ def test_a_wrong_count_is_noticed_in_a_shard(inline, miscount, message):
         firsts(ds.from_reader(Parts(miscount=miscount), shuffle=False, num_shards=2, shard_id=0))
 
 
-def test_an_ignored_skip_is_noticed_on_resume(inline):
+def test_an_ignored_skip_is_noticed_before_a_row_is_repeated(inline):
     _, state = stopped_at(ds.from_reader(Parts(), shuffle=False), 1)
-    with pytest.raises(ds.PipelineError, match=r"Parts.read\(0, skip=1\) gave at least 5 rows"):
-        firsts(ds.from_reader(Parts(skips=False), shuffle=False), state)
+    with pytest.raises(ds.PipelineError, match=r"Parts.read\(0, skip=5\) gave at least 2 rows"):
+        stopped_at(ds.from_reader(Parts(skips=False), shuffle=False), 1, state)
 
 
 def test_a_state_is_refused_by_other_splits(inline):
@@ -218,6 +220,25 @@ def test_a_delivered_row_does_not_share_the_readers_memory(inline):
     for values, _ in dataset.create_tuple_iterator(num_epochs=1, output_numpy=True):
         values += 1
     assert not stored.any()
+
+
+@pytest.mark.parametrize("buffer", [[], np.empty(1, np.int64)], ids=["list", "array"])
+def test_a_reused_buffer_changes_no_row(inline, buffer):
+    def read_split(split, skip):
+        for number in range(Parts.bounds[split] + skip, Parts.bounds[split + 1]):
+            buffer[:] = [number]
+            yield [buffer, ["text"]]
+        buffer[:] = [-1]
+
+    def read_singly(indices, allocate):
+        (index,) = indices  # it raises for several
+        buffer[:] = [index]
+        return [buffer, buffer]
+
+    parts, squares = Parts(), Squares()
+    parts.read, squares.read = read_split, read_singly
+    assert firsts(ds.from_reader(parts, shuffle=False).shard(2, 0).batch(9)) == [list(range(9))]
+    assert firsts(ds.from_reader(squares, shuffle=False).batch(12)) == [list(range(12))]
 
 
 def test_only_the_class_name_is_shown_or_saved(inline):
