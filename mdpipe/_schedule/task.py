@@ -31,7 +31,7 @@ class TaskSpec(NamedTuple):
     max_bytes: int
     max_s: float
     slot: tuple[int, int] | None = None
-    detail: object = None  # the op's kind defines its class: SampledIndices, SplitRange or BufferedInput
+    detail: object = None  # the op's kind defines its class, such as SplitRange or BufferedInput
     row_by_row: bool = False  # this task has killed a worker before, and the row at fault must be found
     poison: dict[int, str] | None = None  # keys of rows to fail unrun, with the cause
     concurrency: int = 1  # the rows to have in flight
@@ -63,7 +63,7 @@ class TaskResult(NamedTuple):
     units: int
     counts: list[int] | None = None  # rows from each unit; None: one each
     needs: int = DONE  # or the input that a buffered op waits for
-    progress: object = None  # the op's kind defines its class: ReaderState or Picks
+    progress: object = None  # the op's kind defines its class: ReaderState, Picks or Partway
     bad: Sequence[Failure] = ()
     failure: Failure | None = None
     busy_s: float = 0.0

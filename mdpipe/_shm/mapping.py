@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import mmap
 import os
+import resource
 import threading
 from collections.abc import Callable
 from functools import partial
@@ -13,9 +14,11 @@ import numpy as np
 
 from mdpipe._shm.arrow import Memory
 from mdpipe._shm.row_batch import Extent
-from mdpipe._shm.segment import libc
+from mdpipe._shm.segment import is_punched, libc
 
 _MAX_MAPPINGS = 1024
+_SWEEP_EVERY_BYTES = 1 << 20  # newly mapped
+_SWEEP_EVERY_CHUNKS = 64
 _MAP_FIXED = 0x10  # on Linux and macOS; the mmap module lacks it
 _MAP_FAILED = ctypes.c_void_p(-1).value
 
@@ -24,6 +27,16 @@ _mmap = ctypes.CFUNCTYPE(
     ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64, use_errno=True
 )(("mmap", libc))
 _munmap = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t)(("munmap", libc))
+
+
+def address_space_advice() -> str:
+    limit = resource.getrlimit(resource.RLIMIT_AS)[0]
+    if limit == resource.RLIM_INFINITY:
+        return "the process is out of memory or of mappings (vm.max_map_count): use smaller batches"
+    return (
+        f"the process is out of address space, which `ulimit -v` limits to {limit:,} bytes: raise that, "
+        "hold fewer batches, or use smaller ones"
+    )
 
 
 class _Pages:
@@ -52,21 +65,49 @@ class _Pages:
 
 
 class Mappings:
-    """Slots stay mapped between uses: warm page tables are most of a reused slot's speed."""
+    """Slots stay mapped between uses: warm page tables are most of a reused slot's speed.
 
-    def __init__(self, fd: int) -> None:
+    Nobody is told when the supervisor retires a slot. But it punches the slot, and that can be seen in the
+    file. `error` is the class to raise if there is no address space left.
+    """
+
+    def __init__(self, fd: int, error: Callable[[str], Exception] = OSError) -> None:
         self._fd = fd
+        self._error = error
+        self._new_bytes = self._chunks = 0  # since the last sweep
         self._views: dict[Extent, tuple[Memory, Memory, _Pages]] = {}
 
     def _map(self, extent: Extent) -> tuple[Memory, Memory, _Pages]:
         if len(self._views) >= _MAX_MAPPINGS:
             del self._views[next(iter(self._views))]
-        pages = _Pages(self._fd, extent)
+        self._new_bytes += extent[1]
+        if self._new_bytes >= _SWEEP_EVERY_BYTES:
+            self._sweep()
+        try:
+            pages = _Pages(self._fd, extent)
+        except OSError:
+            self._views.clear()  # those in use stay mapped, by the arrays that use them
+            try:
+                pages = _Pages(self._fd, extent)
+            except OSError as error:
+                raise self._error(f"{error.strerror}; {address_space_advice()}") from None
         writable = np.asarray(pages)
         readable = writable.view()
         readable.flags.writeable = False
         self._views[extent] = readable, writable, pages
         return self._views[extent]
+
+    def _sweep(self) -> None:
+        self._new_bytes = self._chunks = 0
+        for extent in list(self._views):
+            if is_punched(self._fd, *extent):
+                self._views.pop(extent, None)
+
+    def count_chunk(self) -> None:
+        """Call between chunks, so that retired slots go even when no new ones come."""
+        self._chunks += 1
+        if self._chunks > _SWEEP_EVERY_CHUNKS + len(self._views):
+            self._sweep()
 
     def readable(self, extent: Extent) -> Memory:
         return (self._views.get(extent) or self._map(extent))[0]

@@ -8,6 +8,7 @@ temporary file whose slots are written out before use, so that a full disk is an
 from __future__ import annotations
 
 import ctypes
+import errno
 import fcntl
 import io
 import mmap
@@ -18,8 +19,9 @@ import sys
 CELL_BYTES = 64
 CELLS = 4096
 TRAINER_CELL = 0
-ROW_KEY, ROW_INDEX = range(2)  # the fields of a worker's cell
+ROW_KEY, ROW_INDEX, QUEUED = range(3)  # the fields of a worker's cell; for the last, see `worker/shared.py`
 WAITED_NS, WAITING_SINCE_NS, STEPS = range(3)  # the fields of the trainer's
+REVOKED = 3  # its fourth, which the supervisor writes: a generation whose deliveries it has taken back
 STATUS_TABLE_BYTES = CELL_BYTES * CELLS
 
 libc = ctypes.CDLL(None, use_errno=True)
@@ -77,13 +79,25 @@ def punch(fd: int, offset: int, size: int) -> None:
             pass
 
 
+def is_punched(fd: int, offset: int, size: int) -> bool:
+    """Whether none of the range has pages. False where the file system does not tell."""
+    try:
+        return os.lseek(fd, offset, os.SEEK_DATA) >= offset + size
+    except OSError as error:
+        return error.errno == errno.ENXIO  # there is no data from here to the end
+
+
 def open_status(fd: int, cell: int) -> memoryview:
     """The fields of one cell, to write to."""
-    cells = memoryview(mmap.mmap(fd, STATUS_TABLE_BYTES))[cell * CELL_BYTES : cell * CELL_BYTES + 24].cast(
+    cells = memoryview(mmap.mmap(fd, STATUS_TABLE_BYTES))[cell * CELL_BYTES : cell * CELL_BYTES + 32].cast(
         "Q"
     )
-    cells[0] = 0
+    cells[ROW_KEY] = cells[QUEUED] = 0
     return cells
+
+
+def revoke(fd: int, generation: int) -> None:
+    os.pwrite(fd, struct.pack("Q", generation), TRAINER_CELL * CELL_BYTES + 8 * REVOKED)
 
 
 def read_status(fd: int, cell: int) -> tuple[int, ...]:

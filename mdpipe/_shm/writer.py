@@ -1,4 +1,4 @@
-"""Publishing blocks: new columns go into slots, and the rest are named by where they already are."""
+"""Publishing row batches: new columns go into slots, and the rest are named by where they already are."""
 
 from __future__ import annotations
 

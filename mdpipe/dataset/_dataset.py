@@ -270,14 +270,18 @@ class Dataset(Readable):
         return self._then("FilterOp", op, params, pool)
 
     @_serializable
-    def flat_map(self, func: Function, num_parallel_workers: int | None = None) -> Dataset:
+    def flat_map(
+        self, func: Function, num_parallel_workers: int | None = None, *, output_columns: Names | None = None
+    ) -> Dataset:
         """Replace each row by the rows of `func(*columns)`: a dataset, or an iterable of rows.
 
-        What one row gives must fit in the memory budget.
+        `output_columns` names the columns of those rows. By default a dataset keeps its own, and an iterable
+        has this dataset's. They stream, so one row may give more than the memory budget.
         """
         check_callable("func", func)
-        op, pool = FlatMapOp(func, open_rows), _nodes.pool(num_parallel_workers)
-        return self._then("FlatMapOp", op, {"func": func}, pool, columns=None)
+        outputs = None if output_columns is None else check_names("output_columns", output_columns)
+        op, pool = FlatMapOp(func, open_rows, outputs), _nodes.pool(num_parallel_workers)
+        return self._then("FlatMapOp", op, {"func": func} | _given(output_columns=outputs), pool, outputs)
 
     @_serializable
     def repeat(self, count: int | None = None) -> Dataset:

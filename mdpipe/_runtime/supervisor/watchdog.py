@@ -68,7 +68,7 @@ class Watchdog:
             cause = (
                 f"TimeoutError: no result within the {self._settings.row_timeout_s:g} s of set_row_timeout"
             )
-        row = index if key or (wanted and node.traits.holds_files) else None
+        row = index if key or (wanted and node.traits.holds_files and not node.inputs) else None
         epoch = None if task is None else task.run.pass_id[0]
         stack = self._crash_stack() if exit_cause.endswith(_CRASH_SIGNALS) else ""
         return key, Failure(node.name, cause, row, epoch=epoch, traceback=stack)

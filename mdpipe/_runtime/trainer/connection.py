@@ -85,7 +85,7 @@ class Connection:
         link.open(opened, [theirs.fileno(), to_template.fileno(), *self._files])
         if not isinstance(ops, packing.PackedOps):  # those wait for `ship`
             self._channel.send(messages.Ship(), [stacks.fd])
-        self._mappings = Mappings(rings.fd)
+        self._mappings = Mappings(rings.fd, lambda text: PipelineError(f"The trainer {text}"))
         self._status = segment.open_status(rings.fd, segment.TRAINER_CELL)
 
     def _release(self) -> None:
@@ -193,6 +193,7 @@ class Connection:
         rows = self._open_rows(row_batch, lease, self._leases - len(self._released) > _MAX_LEASES)
         del lease  # if all was copied, this very message gives the slots back
         self._acknowledge()
+        self._mappings.count_chunk()
         return row_batch.names, row_batch.rows, self._counted(rows)
 
     def _open_rows(self, row_batch: RowBatch, lease: Lease, hoarding: bool) -> Iterable[tuple[Any, ...]]:

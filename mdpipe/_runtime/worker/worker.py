@@ -8,7 +8,7 @@ import os
 import signal
 import socket
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from mdpipe._ops.context import Host, TaskContext, describe, perform
@@ -43,7 +43,7 @@ def die_with(parent: int, name: str) -> None:
 def _refused(
     task: TaskContext, writer: SlotWriter, chunks: list[Any], row_batch: RowBatch, error: Exception
 ) -> TaskResult:
-    """There is no room for a block. A job ends with the row that fills it, so the rest may well fit."""
+    """There is no room for a row batch. Its last row is the one that overfilled it, so the others may fit."""
     blamed = row_batch.rows - 1
     if blamed:
         try:
@@ -56,25 +56,45 @@ def _refused(
     return TaskResult(chunks, sum(chunk[0] for chunk in chunks), failure=failure)
 
 
-class _TaskRunner:
-    def __init__(self, host: Host, node: PlanNode, channel: Channel, relay: Relay, segment_fd: int) -> None:
+class TaskRunner:
+    def __init__(
+        self, host: Host, node: PlanNode, receive: Callable[[], Any], relay: Relay, mappings: Mappings
+    ) -> None:
         self._host = host
         self._node = node
-        self._channel = channel
+        self._receive = receive
         self._relay = relay
-        self._mappings = Mappings(segment_fd)
+        self._mappings = mappings
         self._stopwatch = Stopwatch()
+
+    def serve(self, spawn: messages.Spawn) -> None:
+        """Until the supervisor hangs up."""
+        failure: Failure | None = None
+        try:
+            self._host.ops[spawn.stage].start(spawn.worker, spawn.pool_size)
+        except BaseException as error:
+            failure = describe(self._node.name, error)
+        self._relay.send(messages.Ready())
+        try:
+            while True:
+                spec = self._receive()
+                result = self._do(spec) if failure is None else TaskResult([], 0, failure=failure)
+                flush_output()  # it may be killed as soon as it has answered
+                self._relay.send(result)
+                self._mappings.count_chunk()
+        except Closed:
+            return
 
     def _ask(self, size: int) -> Extent:
         began = self._stopwatch.read()
         self._relay.send(messages.NeedSlot(size))
-        granted: messages.Granted = self._channel.receive()
+        granted: messages.Granted = self._receive()
         self._stopwatch.leave_out(began)
         if granted.extent is None:
             raise Fatal(granted.refusal)
         return granted.extent
 
-    def do(self, spec: TaskSpec) -> TaskResult:
+    def _do(self, spec: TaskSpec) -> TaskResult:
         self._stopwatch.start()
         view = self._mappings.readable
         writer = SlotWriter(self._mappings.writable, spec.slot, self._ask)
@@ -89,31 +109,37 @@ class _TaskRunner:
         return task.result(chunks, *self._stopwatch.stop(), writer.written_bytes)
 
 
-def main(
-    plan: Plan, ops: Sequence[Op], spawn: messages.Spawn, fd: int, segment_fd: int, relay: Relay
-) -> None:
+def _refuse_breakpoint(*_: Any, **__: Any) -> None:
+    raise Fatal(
+        "breakpoint() cannot stop in a worker, which has no terminal; config.set_debug_mode(True) runs "
+        "every op in the training process, where it can"
+    )
+
+
+def prepare_process() -> None:
     # A worker has a ring's worth of slack and the trainer none, so a burst of work must not take its core.
     with contextlib.suppress(OSError):  # a sandbox may forbid it
         os.nice(NICENESS)
-    node = plan.stages[spawn.stage]
+    # A debugger that the user chose, such as a remote one, needs no terminal.
+    chosen = os.environ.get("PYTHONBREAKPOINT", "") not in ("", "pdb.set_trace", "ipdb.set_trace")
+    if not chosen and sys.breakpointhook is sys.__breakpointhook__:
+        sys.breakpointhook = _refuse_breakpoint
+
+
+def open_channel(fd: int) -> Channel:
     channel = Channel(socket.socket(fileno=fd), messages.ALL)
     channel.socket.settimeout(None)  # whatever the trainer's default is
-    relay.attach(channel)
     os.register_at_fork(after_in_child=channel.socket.close)  # user code may start processes
-    worker = _TaskRunner(
-        Host(plan, ops, segment.open_status(segment_fd, spawn.cell)), node, channel, relay, segment_fd
+    return channel
+
+
+def main(
+    plan: Plan, ops: Sequence[Op], spawn: messages.Spawn, fd: int, segment_fd: int, relay: Relay
+) -> None:
+    prepare_process()
+    channel = open_channel(fd)
+    relay.attach(channel)
+    host = Host(plan, ops, segment.open_status(segment_fd, spawn.cell))
+    TaskRunner(host, plan.stages[spawn.stage], channel.receive, relay, Mappings(segment_fd, Fatal)).serve(
+        spawn
     )
-    failure: Failure | None = None
-    try:
-        ops[spawn.stage].start(spawn.worker, spawn.pool_size)
-    except BaseException as error:
-        failure = describe(node.name, error)
-    relay.send(messages.Ready())
-    try:
-        while True:
-            spec: Any = channel.receive()
-            result = worker.do(spec) if failure is None else TaskResult([], 0, failure=failure)
-            flush_output()  # it may be killed as soon as it has answered
-            relay.send(result)
-    except Closed:
-        return
