@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
+from mdpipe._kernels.crops import Colour
 from mdpipe._kernels.libraries import opencv
 from mdpipe._kernels.resize import store
 from mdpipe._kernels.step import F32, U8, Array, ImageStep, Uniforms, between
 from mdpipe._kernels.warp import Range, inverse_map, middle, warp_into
-from mdpipe._kernels.window import Colour
 from mdpipe._shm.columns import Allocate
 
 _LEVELS = np.arange(256, dtype=np.float64)

@@ -72,7 +72,7 @@ class Enlarge(Step):
             return False
         height, width = self.resize.target(x.shape[1], x.shape[2])
         return (
-            height >= 2 * x.shape[1] and width >= 2 * x.shape[2] and self.tone.lines(x.shape[3]) is not None
+            height >= 2 * x.shape[1] and width >= 2 * x.shape[2] and self.tone.affine(x.shape[3]) is not None
         )
 
     def row_bytes(self, x: Array) -> int:

@@ -56,7 +56,7 @@ class Jpeg:
             if not frame:
                 raise ValueError("the JPEG data is damaged: it has no frame header")
             self._one_scan = data[frame - 1] in _SEQUENTIAL_FRAMES and data[at + 2] == data[frame + 7]
-            self._inks = data[frame + 7] == 4
+            self._is_cmyk = data[frame + 7] == 4
         except IndexError:
             raise ValueError("the JPEG data is truncated: it ends within its header") from None
         self._scan_at = at
@@ -97,8 +97,8 @@ class Jpeg:
     def _pixels(self, data: bytes | memoryview, shrink: int, **options: Any) -> Array:
         if shrink > 1:
             options.update(min_height=-(-self.height // shrink), min_width=-(-self.width // shrink))
-        pixels: Array = library().decode_jpeg(data, "CMYK" if self._inks else "RGB", **options)
-        if self._inks:  # stored inverted, so a colour is the product of its ink and black
+        pixels: Array = library().decode_jpeg(data, "CMYK" if self._is_cmyk else "RGB", **options)
+        if self._is_cmyk:  # stored inverted, so a colour is the product of its ink and black
             *colours, black = opencv().split(pixels)
             pixels = opencv().merge([opencv().multiply(each, black, scale=1 / 255) for each in colours])
         return pixels
@@ -116,7 +116,7 @@ class Jpeg:
 
     def decode_part(self, box: Box) -> Array:
         """The pixels in a box, exactly as `decode` gives them."""
-        plain = self._one_scan and not self._inks and self.data[-2:] == _END
+        plain = self._one_scan and not self._is_cmyk and self.data[-2:] == _END
         if plain and (pixels := turbojpeg.decode_region(self.data, box)) is not None:
             return pixels
         return box.cut(self.decode())

@@ -11,10 +11,10 @@ from typing import Any
 
 import numpy as np
 
+from mdpipe._kernels.crops import Flip
 from mdpipe._kernels.libraries import is_pil
 from mdpipe._kernels.resize import Resize
 from mdpipe._kernels.step import Array, Step
-from mdpipe._kernels.window import Flip
 
 _ROWS_CHECKED = 16
 _BLANK_ROWS_CHECKED = 1024  # a mask of one class shows nothing, and some data sets have many

@@ -27,8 +27,8 @@ class Pointwise(Step):
         """Whether the step finds the channels where they are."""
         return not (self.transposes and channels_first)
 
-    def line(self) -> tuple[Any, Any] | None:
-        """(scale, shift), if the step is that line to float32 precision."""
+    def affine(self) -> tuple[Any, Any] | None:
+        """(scale, shift), if the step is x * scale + shift to float32 precision."""
         return 1.0, 0.0
 
 
@@ -40,7 +40,7 @@ class Cast(Pointwise):
     def row_bytes(self, x: Array) -> int:
         return 0 if x.dtype == self.dtype else super().row_bytes(x)
 
-    def line(self) -> tuple[Any, Any] | None:
+    def affine(self) -> tuple[Any, Any] | None:
         return (1.0, 0.0) if self.dtype == F32 else None
 
     def apply(self, x: Array, u: Uniforms, allocate: Allocate) -> Array:
@@ -65,7 +65,7 @@ class Rescale(Pointwise):
     scale: float
     shift: float
 
-    def line(self) -> tuple[Any, Any]:
+    def affine(self) -> tuple[Any, Any]:
         return self.scale, self.shift
 
     def apply(self, x: Array, u: Uniforms, allocate: Allocate) -> Array:
@@ -86,7 +86,7 @@ class Normalize(Pointwise):
     def suits(self, channels_first: bool) -> bool:
         return self.channels_last != channels_first
 
-    def line(self) -> tuple[Any, Any]:
+    def affine(self) -> tuple[Any, Any]:
         return 1 / np.array(self.std), -np.array(self.mean) / np.array(self.std)
 
     def apply(self, x: Array, u: Uniforms, allocate: Allocate) -> Array:
@@ -124,7 +124,7 @@ class ToTensor(Pointwise):
     dtype: np.dtype[Any]
     transposes = True
 
-    def line(self) -> tuple[Any, Any] | None:
+    def affine(self) -> tuple[Any, Any] | None:
         return (1 / 255, 0.0) if self.dtype == F32 else None
 
     def apply(self, x: Array, u: Uniforms, allocate: Allocate) -> Array:
@@ -143,12 +143,15 @@ class Tone(Step):
         self.parts = parts
         self.name = parts[0].name
         self.transposes = any(part.transposes for part in parts)
-        self.in_place = all(part.suits(any(p.transposes for p in parts[:i])) for i, part in enumerate(parts))
+        # Whether each part finds the channels on the axis where it expects them, as one table needs.
+        self.finds_channels = all(
+            part.suits(any(p.transposes for p in parts[:i])) for i, part in enumerate(parts)
+        )
         self._tables: dict[int, Array | None] = {}
-        self._lines: dict[int, list[tuple[float, float]] | None] = {}
+        self._affine: dict[int, list[tuple[float, float]] | None] = {}
 
     def accepts(self, step: Pointwise) -> bool:
-        return self.in_place and step.suits(self.transposes)
+        return self.finds_channels and step.suits(self.transposes)
 
     def prepare(self) -> None:
         opencv()
@@ -174,13 +177,13 @@ class Tone(Step):
         # SIMD code and its scalar tail may round differently, so one call takes several rows only
         # when no row has a tail.
         group = count if pixels % 256 == 0 else 1
-        lines = self.lines(channels) if pixels % 256 == 0 or pixels >= LARGE_PLANE else None
+        affine = self.affine(channels) if pixels % 256 == 0 or pixels >= LARGE_PLANE else None
         planes = [plane.reshape(count, pixels) for plane in cv2.split(x.reshape(-1, *x.shape[2:]))]
         for channel, plane in enumerate(planes):
-            if lines is None:
+            if affine is None:
                 cv2.LUT(plane, self._tables[channels][channel], dst=out[:, channel])  # type: ignore[index]
                 continue
-            scale, shift = lines[channel]
+            scale, shift = affine[channel]
             for row in range(0, count, group):
                 source, target = plane[row : row + group], out[row : row + group, channel]
                 cv2.addWeighted(source, scale, source, 0, shift, dst=target, dtype=cv2.CV_32F)
@@ -189,7 +192,7 @@ class Tone(Step):
         """Shape (channels, 256), made by the parts themselves; None if they cannot be a table."""
         if channels not in self._tables:
             table = None
-            if self.in_place and channels <= 4:
+            if self.finds_channels and channels <= 4:
                 ramp = np.arange(256, dtype=U8).repeat(channels).reshape(1, 256, 1, channels)
                 try:
                     result = self._one_by_one(ramp, np.empty((1, 0)), np.empty)
@@ -201,18 +204,18 @@ class Tone(Step):
             self._tables[channels] = table
         return self._tables[channels]
 
-    def lines(self, channels: int) -> list[tuple[float, float]] | None:
-        """(scale, shift) for each channel, if the table is a float32 line."""
-        if channels not in self._lines:
-            table, lines = self.table(channels), [part.line() for part in self.parts]
+    def affine(self, channels: int) -> list[tuple[float, float]] | None:
+        """(scale, shift) for each channel, if the table is x * scale + shift in float32."""
+        if channels not in self._affine:
+            table, maps = self.table(channels), [part.affine() for part in self.parts]
             result = None
-            if table is not None and table.dtype == F32 and all(line is not None for line in lines):
+            if table is not None and table.dtype == F32 and all(each is not None for each in maps):
                 scale, shift = np.ones(channels), np.zeros(channels)
-                for factor, offset in filter(None, lines):
+                for factor, offset in filter(None, maps):
                     scale, shift = scale * factor, shift * factor + offset
                 result = list(zip(scale.tolist(), shift.tolist()))
-            self._lines[channels] = result
-        return self._lines[channels]
+            self._affine[channels] = result
+        return self._affine[channels]
 
     def _one_by_one(self, x: Array, u: Uniforms, allocate: Allocate) -> Array:
         for left, part in zip(range(len(self.parts) - 1, -1, -1), self.parts):

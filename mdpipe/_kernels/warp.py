@@ -7,10 +7,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from mdpipe._kernels.crops import Colour, fill_for
 from mdpipe._kernels.libraries import opencv
 from mdpipe._kernels.resize import OPENCV_FILTERS, store
 from mdpipe._kernels.step import Array, GeometricStep, Shapes, Uniforms, between
-from mdpipe._kernels.window import Colour, fill_for
 from mdpipe._shm.columns import Allocate
 
 Range = tuple[float, float]

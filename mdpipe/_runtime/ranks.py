@@ -60,7 +60,7 @@ def _from_environment(said: list[Statement]) -> Launch | None:
 
 
 def doubt() -> str | None:
-    """Why `detect` may be wrong: a launcher is recognised, and its ranks are not the ones that were found."""
+    """Why `detect` may be wrong, if some launcher's variables disagree with it or are incomplete."""
     said, group = list(statements()), _group()
     if group is not None:
         larger = next((each for each in said if (each.size or 0) > group.world_size), None)

@@ -55,9 +55,6 @@ class Draws:
         self.keys = keys
         self._used = used
 
-    def __len__(self) -> int:
-        return len(self.keys)
-
     def __getitem__(self, rows: slice | NDArray[Any]) -> Draws:
         return Draws(self.keys[rows], self._used)
 
@@ -71,10 +68,6 @@ class Draws:
         self._used += count
         return (scramble(self.keys[:, None] + steps) >> _U(11)) * 2.0**-53
 
-    def generator(self, row: int) -> np.random.Generator:
-        """A full generator for one row, for distributions that `uniform` cannot give."""
-        return np.random.default_rng(int(self.keys[row]))
-
 
 class _CurrentRow(threading.local):
     """Holds [key, generator or None] while a user's function runs on a row."""
@@ -86,12 +79,13 @@ class _CurrentRow(threading.local):
 current = _CurrentRow()
 # The same for a coroutine, which shares its thread with other rows.
 task_cell: ContextVar[list[Any] | None] = ContextVar("mdpipe_row", default=None)
-_outside = [np.random.default_rng()]
+_outside = np.random.default_rng()
 
 
 def seed_outside(seed: int | None) -> None:
     """Seed the draws that are made outside any pipeline."""
-    _outside[0] = np.random.default_rng(seed)
+    global _outside
+    _outside = np.random.default_rng(seed)
 
 
 def rng() -> np.random.Generator:
@@ -101,11 +95,14 @@ def rng() -> np.random.Generator:
     generator for the process, seeded by `config.set_seed`.
     """
     cell = task_cell.get() or current.cell
-    if cell[0] is None:
-        return _outside[0]
-    if cell[1] is None:
-        cell[1] = np.random.default_rng(cell[0])
-    generator: np.random.Generator = cell[1]
+    key: int | None
+    generator: np.random.Generator | None
+    key, generator = cell
+    if key is None:
+        return _outside
+    if generator is None:
+        generator = np.random.default_rng(key)
+        cell[:] = key, generator
     return generator
 
 

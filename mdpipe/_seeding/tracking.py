@@ -6,6 +6,7 @@ So that memory is compared as opaque bytes, and a state is asked for only after 
 
 from __future__ import annotations
 
+import _random
 import ctypes
 import random
 from typing import Any
@@ -31,7 +32,7 @@ class GlobalTracker:
 
     def __init__(self) -> None:
         self._generators = global_generators()
-        self._python = _fields(random._inst, random.Random.__mro__[1])
+        self._python = _fields(random._inst, _random.Random)
         # NumPy keeps its spare normal number here, apart from the words of its bit generator.
         self._numpy = _fields(self._generators["numpy"], np.random.RandomState)
         self._bits = self._generators["numpy"]._bit_generator

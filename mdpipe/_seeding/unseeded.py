@@ -11,6 +11,7 @@ import logging
 import mmap
 import sys
 import time
+import types
 import zlib
 from collections.abc import Iterable
 from itertools import compress
@@ -58,8 +59,8 @@ def _holder(generator: Any, code: list[Any]) -> str | None:
     for values in (list(sys.modules.values()), reachable(code), gc.get_referrers(generator)):
         for value in values:
             members = _attributes(value)
-            scope = members.get("__name__") if issubclass(type(value), type(sys)) else None
-            if type(value) is type(_holder):
+            scope = members.get("__name__") if issubclass(type(value), types.ModuleType) else None
+            if type(value) is types.FunctionType:
                 members, scope = {**value.__globals__, **members}, value.__module__
             for name, member in members.items():
                 if member is generator:
@@ -93,7 +94,9 @@ class UnseededGenerators:
         known = {*map(id, global_engines()), *self.seeded, *self._states}
         # A wrapper comes before its bit generator, since it is the one that the user holds.
         for generator in sorted(generators, key=lambda each: engine(each) is each):
-            if (name := id(engine(generator))) not in known and type(generator).__module__[:7] != "mdpipe.":
+            if (name := id(engine(generator))) not in known and not type(generator).__module__.startswith(
+                "mdpipe."
+            ):
                 known.add(name)
                 self._states[name] = generator, state_hash(get_state(generator))
 

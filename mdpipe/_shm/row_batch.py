@@ -94,9 +94,9 @@ def replaced_names(names: Sequence[str], old: Sequence[str], new: Sequence[str])
 def _replaced(
     layout: Layout, parts: int, old: tuple[str, ...], new: tuple[str, ...]
 ) -> tuple[Layout, tuple[int, ...]]:
-    places = layout.places | {name: (parts + index, 0) for index, name in enumerate(new)}
-    names = (KEY, *replaced_names(layout.names, old, new))
-    return _compact([(name, *places[name]) for name in names])
+    entries = {name: (name, part, field) for name, part, field in layout.entries}
+    entries |= {name: (name, parts + index, 0) for index, name in enumerate(new)}
+    return _compact([entries[name] for name in (KEY, *replaced_names(layout.names, old, new))])
 
 
 @functools.lru_cache(maxsize=1024)

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import sys
 import types
 from collections.abc import Iterator
+from importlib.machinery import ModuleSpec
 from typing import Any
 
 
@@ -30,3 +32,9 @@ def cell_values(function: types.FunctionType) -> dict[int, Any]:
         except ValueError:  # not yet assigned
             continue
     return values
+
+
+def spec_from_other_finders(finder: object, name: str, path: Any, target: Any) -> ModuleSpec | None:
+    """What an import would find if this finder were not on `sys.meta_path`."""
+    others = (each for each in sys.meta_path if each is not finder and hasattr(each, "find_spec"))
+    return next(filter(None, (each.find_spec(name, path, target) for each in others)), None)

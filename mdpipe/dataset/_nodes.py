@@ -9,6 +9,7 @@ from typing import Any
 from mdpipe._calls.coroutines import is_async
 from mdpipe._ops.batching import PadInfo
 from mdpipe._ops.counting import EditOp, TakeOp
+from mdpipe._ops.op import Op
 from mdpipe._plan.plan import Calls, PoolSize
 from mdpipe._plan.settings import MAX_CONCURRENCY, MAX_WORKERS
 from mdpipe._shm.row_batch import replaced_names
@@ -95,7 +96,7 @@ def check_pad_info(pad_info: Any, node: Node) -> PadInfo | None:
     return checked
 
 
-def changed(source: Node, op: Any, change: str, arguments: Mapping[str, Any]) -> Node:
+def changed(source: Node, op: Op, change: str, arguments: Mapping[str, Any]) -> Node:
     """A source that reads other rows than its own arguments say. The change is kept for `serialize`."""
     params = {**source.params, "changes": [*source.params.get("changes", ()), [change, arguments]]}
     return replace(source, op=op, params=params)

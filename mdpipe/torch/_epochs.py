@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch.utils.data import IterDataPipe, MapDataPipe, _utils, dataloader, graph_settings
@@ -21,17 +21,20 @@ from mdpipe._seeding.draws import combine
 from mdpipe._seeding.seeder import global_generators_kept
 from mdpipe._seeding.tracking import GlobalTracker
 from mdpipe.torch._errors import also_of_its_own_type
-from mdpipe.torch._generators import Generators, as_text, restore_globals
+from mdpipe.torch._generators import Generators, States, as_text, restore_globals
 from mdpipe.torch._pools import Pools, PoolsConfig
 from mdpipe.torch._positions import EpochPosition, SamplerPosition, Snapshot, StreamPositions, unpickled
 from mdpipe.torch._reading import Bookmark, LoaderArgs, Replica, Stream
 from mdpipe.torch._transport import LOST_STATE, BatchResult
 from mdpipe.torch._workers import FetchOp, StreamOp
 
+if TYPE_CHECKING:
+    from mdpipe.torch._loader import DataLoader
+
 _PINNED_AHEAD = 2
 
 
-def batch_size_of(loader: Any) -> Any:
+def batch_size_of(loader: DataLoader[Any]) -> Any:
     batched = loader.batch_sampler is not None
     return loader.batch_size or (getattr(loader._index_sampler, "batch_size", None) if batched else None)
 
@@ -80,10 +83,10 @@ class Progress:
 class _LoaderIterator(dataloader._BaseDataLoaderIter):
     progress: Progress
 
-    def __init__(self, loader: Any, start: Start) -> None:
+    def __init__(self, loader: DataLoader[Any], start: Start) -> None:
         self._generators = Generators(loader)
         self._skipped = loader._skipped
-        self._openings: list[Any] = []
+        self._openings: list[States] = []
         if start.seeds is None:
             with self._generators.recording(self._openings):
                 super().__init__(loader)
@@ -130,7 +133,7 @@ class _LoaderIterator(dataloader._BaseDataLoaderIter):
 class InProcess(_LoaderIterator):
     """`num_workers=0`: nothing is seeded or caught, just as in torch."""
 
-    def __init__(self, loader: Any, start: Start) -> None:
+    def __init__(self, loader: DataLoader[Any], start: Start) -> None:
         super().__init__(loader, start)
         position = self._new_position([None]) if start.position is None else self._loaded(start.position)
         if isinstance(position, SamplerPosition) and start.position is None:
@@ -218,7 +221,7 @@ def _set_up_pinning(device: int | None) -> None:
 
 
 class Pooled(_LoaderIterator):
-    def __init__(self, loader: Any, workers: int, start: Start) -> None:
+    def __init__(self, loader: DataLoader[Any], workers: int, start: Start) -> None:
         super().__init__(loader, start)
         self._config = PoolsConfig.of(loader, workers, self._args.streams)
         self._ahead: deque[tuple[BatchResult, Future[Any]] | Exception | None] = deque()
@@ -233,8 +236,8 @@ class Pooled(_LoaderIterator):
             self._open(loader, passes + 1, start.streams or [None] * workers)
         self._launch(new_epoch=True, reship=True)
 
-    def _open(self, loader: Any, passes: int, earlier: list[Any]) -> None:
-        openings: list[Any] = []
+    def _open(self, loader: DataLoader[Any], passes: int, earlier: list[Any]) -> None:
+        openings: list[States] = []
         shared_seed = self._shared_seed
         with self._generators.recording(openings):
             super()._reset(loader)
@@ -246,7 +249,7 @@ class Pooled(_LoaderIterator):
             position.draw()  # now, as torch does: a shuffle draws its seed here
         self._begin(position, passes)
 
-    def _reset(self, loader: Any, first_iter: bool = False) -> None:
+    def _reset(self, loader: DataLoader[Any], first_iter: bool = False) -> None:
         """Another epoch with the same workers."""
         position = self.progress.position
         bookmarks = position.bookmarks if isinstance(position, StreamPositions) else []

@@ -7,13 +7,16 @@ import json
 import random
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 
 from mdpipe._seeding.generators import get_state, global_generators, set_state_from_json
 from mdpipe._seeding.tracking import GlobalTracker
+
+if TYPE_CHECKING:
+    from mdpipe.torch._loader import DataLoader
 
 _KINDS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
 _MAX_NESTING = 8
@@ -42,7 +45,7 @@ def restore_globals(states: Mapping[str, Any]) -> None:
     _restore(global_generators(), states)
 
 
-def samplers_of(loader: Any) -> Iterator[Any]:
+def samplers_of(loader: DataLoader[Any]) -> Iterator[Any]:
     """The sampler that gives the loader's batches, then each that it wraps."""
     holder = loader._index_sampler
     for _ in range(_MAX_NESTING):
@@ -56,7 +59,7 @@ def samplers_of(loader: Any) -> Iterator[Any]:
 class Generators:
     """The generators and epoch counters that a loader and its samplers hold."""
 
-    def __init__(self, loader: Any) -> None:
+    def __init__(self, loader: DataLoader[Any]) -> None:
         self._own: dict[str, Any] = {}
         self._with_epoch: dict[str, Any] = {}  # samplers that have an `epoch`
         for depth, holder in enumerate([loader, *samplers_of(loader)]):

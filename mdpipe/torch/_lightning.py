@@ -14,7 +14,7 @@ from typing import Any
 _MODULES = ("lightning.pytorch.loops.fit_loop", "pytorch_lightning.loops.fit_loop")
 
 
-def _fit_loop(loader: Any) -> Any:
+def _fit_loop(loader: object) -> Any:
     """The loop that this call comes from, if it trains on the loader."""
     frame = inspect.currentframe() if any(name in sys.modules for name in _MODULES) else None
     while frame is not None:
@@ -27,12 +27,12 @@ def _fit_loop(loader: Any) -> Any:
     return None
 
 
-def is_resuming(loader: Any) -> bool:
+def is_resuming(loader: object) -> bool:
     loop = _fit_loop(loader)
     return loop is not None and bool(getattr(loop, "is_resuming", False) or loop.restarting)
 
 
-def reading(loader: Any) -> tuple[bool, bool]:
+def reading(loader: object) -> tuple[bool, bool]:
     """Whether the loop holds a batch that it has not trained on, and whether it has ended the epoch."""
     fetcher = getattr(_fit_loop(loader), "_data_fetcher", None)
     ahead = bool(getattr(fetcher, "batches", ()))

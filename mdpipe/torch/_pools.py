@@ -5,14 +5,15 @@ from __future__ import annotations
 import multiprocessing
 import os
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch.utils import data
 
 from mdpipe import config
 from mdpipe._ops.counting import InterleaveOp
+from mdpipe._ops.op import Op
 from mdpipe._plan.plan import Calls, PoolSize
 from mdpipe._plan.settings import MAX_DEPTH, Settings
 from mdpipe._runtime.trainer.inherited import share_classes
@@ -24,6 +25,10 @@ from mdpipe.torch._counts import Auto
 from mdpipe.torch._generators import samplers_of
 from mdpipe.torch._reading import LoaderArgs
 from mdpipe.torch._transport import PASSES_TURN, BatchResult, unwrap
+from mdpipe.torch._workers import FetchOp
+
+if TYPE_CHECKING:
+    from mdpipe.torch._loader import DataLoader
 
 _ASKED_INDICES = 1024  # of the sampler, at a time
 _ASKED_INDICES_WITH_CONCURRENCY = 16384
@@ -45,7 +50,7 @@ class PoolsConfig:
     calls: Calls
 
     @classmethod
-    def of(cls, loader: Any, workers: int, streams: bool) -> PoolsConfig:
+    def of(cls, loader: DataLoader[Any], workers: int, streams: bool) -> PoolsConfig:
         auto, context = isinstance(loader.num_workers, Auto), loader.multiprocessing_context
         method = (
             context.get_start_method()
@@ -85,7 +90,7 @@ class _EpochIndices:
 
 
 class Pools:
-    def __init__(self, wanted: PoolsConfig, args: LoaderArgs, ops: list[Any]) -> None:
+    def __init__(self, wanted: PoolsConfig, args: LoaderArgs, ops: Sequence[Op]) -> None:
         self._config = wanted
         self.user: object = None  # a token for the epoch that is running on it, from `claim`
         self._reader: Callable[[], Any] = lambda: None
@@ -98,13 +103,15 @@ class Pools:
         self.run = _launch.start(self._graph(args, ops), wanted.settings, None, lookahead=False)
         self._close = weakref.finalize(self, self.run.close)
 
-    def _graph(self, args: LoaderArgs, ops: list[Any]) -> Node:
+    def _graph(self, args: LoaderArgs, ops: Sequence[Op]) -> Node:
         params = {"dataset": type(args.dataset).__name__, "batch_size": args.batch_size}
         if args.streams:
             copies = (
                 Node("DataLoaderOp", op, params=params, pool=PoolSize(depth=self._config.depth)) for op in ops
             )
             return Node("InterleaveOp", InterleaveOp(), tuple(copies))
+        (op,) = ops
+        assert isinstance(op, FetchOp)
         ask_for = min(max(_ASKED_INDICES // args.batch_size, _MIN_ASKED_BATCHES), _MAX_ASKED_BATCHES)
         calls = self._config.calls
         if calls.concurrency is not None:  # a task must hold several rounds of rows
@@ -114,7 +121,7 @@ class Pools:
             ask_for = min(ask_for, -(-lead // 2))
         return Node(
             "DataLoaderOp",
-            replace(ops[0], ask_for=ask_for),
+            replace(op, ask_for=ask_for),
             params=params,
             pool=PoolSize(self._config.workers, self._config.depth),
             sampler=self._indices,

@@ -60,7 +60,8 @@ class SamplerPosition:
     def __init__(self, sampler: Any, generators: Generators, batched: bool, skipped: int) -> None:
         """The first `skipped` batches count as delivered."""
         self.finished = False
-        self.openings: list[States] = []  # the generators before the sampler's `iter`, and its first `next`
+        # The generators' states before the sampler's `iter`; once it has been read, also before that `next`.
+        self.openings: list[States] = []
         self._sampler = sampler
         self._batched = batched
         self._skipped = skipped

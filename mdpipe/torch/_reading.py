@@ -65,7 +65,7 @@ def _leaves(value: Any, depth: int = 0) -> Iterator[Any]:
 
 
 def digest_of(value: Any, running: int = 0, most: int | None = _SAMPLE_LEAVES) -> int:
-    return replay.digest(islice(_leaves(value), most), running)
+    return replay.digest([value] if isinstance(value, _LEAVES) else islice(_leaves(value), most), running)
 
 
 @dataclass(frozen=True, eq=False)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 from collections.abc import Mapping
 from logging import WARNING
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch.utils.data import IterableDataset, dataloader
 
@@ -18,6 +18,9 @@ from mdpipe.torch._generators import Generators, as_text
 from mdpipe.torch._positions import Snapshot, length_of, stateful_sampler, unpickled
 from mdpipe.torch._reading import Bookmark
 
+if TYPE_CHECKING:
+    from mdpipe.torch._loader import DataLoader
+
 VERSION = 2
 _FIELDS_1 = ("version", "loader", "seeds", "position", "generators", "sampler", "dataset")
 _FIELDS = (*_FIELDS_1, "rank", "streams")
@@ -27,7 +30,7 @@ def _rank() -> int:
     return int(dataloader._get_distributed_settings()[1])  # type: ignore[no-untyped-call,unused-ignore]
 
 
-def _identity(loader: Any) -> dict[str, Any]:
+def _identity(loader: DataLoader[Any]) -> dict[str, Any]:
     streams = isinstance(loader.dataset, IterableDataset)
     return {
         "dataset kind": "iterable" if streams else "map-style",
@@ -55,10 +58,10 @@ def _unless_failed(state: Any) -> Any:
 
 def _plain(bookmark: Bookmark) -> dict[str, Any]:
     draws = [[number, as_text(states)] for number, states in bookmark.draws]
-    return bookmark._replace(state=_unless_failed(bookmark.state), draws=draws)._asdict()
+    return bookmark._asdict() | {"state": _unless_failed(bookmark.state), "draws": draws}
 
 
-def write(loader: Any, at: Snapshot | None) -> dict[str, Any]:
+def write(loader: DataLoader[Any], at: Snapshot | None) -> dict[str, Any]:
     """It reads the loader's objects only where `next` does not change them."""
     state: dict[str, Any] = dict.fromkeys(_FIELDS)
     state |= {"version": VERSION, "loader": _identity(loader), "rank": _rank()}
@@ -89,14 +92,14 @@ def streams(state: Mapping[str, Any] | None) -> int | None:
     return len(copies) if copies else None
 
 
-def is_spent(loader: Any, state: Mapping[str, Any] | None) -> bool:
+def is_spent(loader: DataLoader[Any], state: Mapping[str, Any] | None) -> bool:
     """Whether it was saved after the last batch of a loader that has a length."""
     if state is None or (position := state["position"]) is None:
         return False
     return bool(sum(each["batches"] for each in position.get("workers", [position])) == length_of(loader))
 
 
-def check(loader: Any, state: Any) -> dict[str, Any] | None:
+def check(loader: DataLoader[Any], state: Any) -> dict[str, Any] | None:
     if not isinstance(state, Mapping):
         raise TypeError(f"the state must be a dict from state_dict(), not {type(state).__name__}")
     if not state:
@@ -154,7 +157,7 @@ def _for_another_rank(state: dict[str, Any]) -> None:
         )
 
 
-def restore(loader: Any, state: dict[str, Any]) -> Start:
+def restore(loader: DataLoader[Any], state: dict[str, Any]) -> Start:
     """Set what lives outside an epoch, and return what the iterator needs."""
     state = _upgraded(state)
     if state["position"] is not None and state["rank"] != _rank():

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from mdpipe._kernels import Transform, decode, resize, warp, window
+from mdpipe._kernels import Transform, crops, decode, resize, warp
 from mdpipe._util.checks import check_bool, check_int, check_number
 from mdpipe.vision import _checks as checks
 from mdpipe.vision.utils import Border, Inter
@@ -49,21 +49,21 @@ class Crop(Transform):
 
     def __init__(self, coordinates: Sequence[int], size: Size) -> None:
         corner = checks.check_pair("coordinates", coordinates, 0)
-        self._step = window.Crop(corner, checks.check_size("size", size))
+        self._step = crops.Crop(corner, checks.check_size("size", size))
 
 
 class CenterCrop(Transform):
     """Cut out the centre. An image smaller than `size` is padded with zeros."""
 
     def __init__(self, size: Size) -> None:
-        self._step = window.CenterCrop(checks.check_size("size", size))
+        self._step = crops.CenterCrop(checks.check_size("size", size))
 
 
 class Pad(Transform):
     """Pad all sides alike, by (left and right, top and bottom), or by (left, top, right, bottom)."""
 
     def __init__(self, padding: Size, fill_value: Fill = 0, padding_mode: Border = Border.CONSTANT) -> None:
-        self._step = window.Pad(
+        self._step = crops.Pad(
             checks.check_padding(padding),
             checks.check_option("padding_mode", padding_mode, Border).value,
             checks.check_colour("fill_value", fill_value),
@@ -81,7 +81,7 @@ class RandomCrop(Transform):
         fill_value: Fill = 0,
         padding_mode: Border = Border.CONSTANT,
     ) -> None:
-        self._step = window.RandomCrop(
+        self._step = crops.RandomCrop(
             checks.check_size("size", size),
             checks.check_padding(0 if padding is None else padding),
             check_bool("pad_if_needed", pad_if_needed),
@@ -94,28 +94,28 @@ class HorizontalFlip(Transform):
     """Mirror left to right."""
 
     def __init__(self) -> None:
-        self._step = window.Flip(True)
+        self._step = crops.Flip(True)
 
 
 class VerticalFlip(Transform):
     """Mirror top to bottom."""
 
     def __init__(self) -> None:
-        self._step = window.Flip(False)
+        self._step = crops.Flip(False)
 
 
 class RandomHorizontalFlip(Transform):
     """Mirror left to right with probability `prob`."""
 
     def __init__(self, prob: float = 0.5) -> None:
-        self._step = window.RandomFlip(True, check_number("prob", prob, 0, 1))
+        self._step = crops.RandomFlip(True, check_number("prob", prob, 0, 1))
 
 
 class RandomVerticalFlip(Transform):
     """Mirror top to bottom with probability `prob`."""
 
     def __init__(self, prob: float = 0.5) -> None:
-        self._step = window.RandomFlip(False, check_number("prob", prob, 0, 1))
+        self._step = crops.RandomFlip(False, check_number("prob", prob, 0, 1))
 
 
 class RandomCropDecodeResize(Transform):
@@ -198,9 +198,8 @@ class RandomAffine(Transform):
 
 def _two_ranges(name: str, value: Sequence[float] | None, limit: float) -> tuple[warp.Range, warp.Range]:
     ends = (*(() if value is None else checks.check_items(name, value, 2, 4)), 0, 0, 0, 0)
-    return checks.check_range(name, ends[:2], -limit, limit), checks.check_range(
-        name, ends[2:4], -limit, limit
-    )
+    across, down = (checks.check_range(name, pair, -limit, limit) for pair in (ends[:2], ends[2:4]))
+    return across, down
 
 
 def _resized_crop(

@@ -81,7 +81,7 @@ class _Input:
         return row_batches
 
     @staticmethod
-    def _edit(edit: Any, row_batches: Iterator[RowBatch]) -> Iterator[RowBatch]:
+    def _edit(edit: tuple[Any, ...], row_batches: Iterator[RowBatch]) -> Iterator[RowBatch]:
         return (row_batch.edit(*edit) for row_batch in row_batches)
 
     def _read(self, source: Unread, units: Sequence[int], at: int) -> Iterator[RowBatch]:

@@ -7,6 +7,7 @@ import socket
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from mdpipe._ops.op import Op
 from mdpipe._plan.plan import Plan
 from mdpipe._runtime import channel, messages
 from mdpipe._runtime.channel import Channel
@@ -38,7 +39,7 @@ class GatewayLink(ClusterLink):
             self._child = Child.spawn("mdpipe._runtime.ray.gateway", fds, fds, own_session=False)
         self._channel = gateway_channel(self.socket)
 
-    def ship(self, plan: Plan, ops: Sequence[Any], snapshot: Snapshot | None) -> None:
+    def ship(self, plan: Plan, ops: Sequence[Op], snapshot: Snapshot | None) -> None:
         """Ops without user code are packed apart. Their arrays never change, so actors can share them."""
         nodes = [node for node in plan.root.walk() if node.remote and node.stage >= 0]
 
@@ -70,9 +71,8 @@ class GatewayLink(ClusterLink):
             send(pending.popleft())
 
 
-def _first_file(source: Any) -> str | None:
+def _first_file(source: Op) -> str | None:
     try:
-        path: str | None = source.locate(0, 0)
+        return source.locate(0, 0)
     except IndexError:  # it has no rows
         return None
-    return path

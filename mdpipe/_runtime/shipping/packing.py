@@ -9,9 +9,9 @@ import struct
 import sys
 import threading
 import types
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import cloudpickle
 
@@ -25,6 +25,8 @@ from mdpipe._shm import objects, segment
 
 _OUT_OF_BAND_BYTES = 64 << 10
 _lock = threading.Lock()  # cloudpickle's list of modules to ship by value is global
+
+_T = TypeVar("_T")
 
 
 class CannotShip(Exception):
@@ -80,7 +82,7 @@ class PackedOps(segment.File):
             target.writelines([data, struct.pack("<Q", len(data))])
 
 
-def pack(plan: Plan, ops: list[Any], remote: bool = False) -> PackedOps:
+def pack(plan: Plan, ops: Sequence[object], remote: bool = False) -> PackedOps:
     file = io.BytesIO()
     pickler = _OpsPickler(file, remote)
     with _unfinished_modules_by_value():
@@ -119,7 +121,7 @@ class _TolerantPickler(pickling.ShippingPickler):
             return int, (id(value),), getattr(value, "__dict__", None) or None
 
 
-def checksum(ops: list[Any]) -> tuple[int, int] | None:
+def checksum(ops: Sequence[object]) -> tuple[int, int] | None:
     """It changes when anything that the ops hold does. None if there is no telling."""
     file = Checksum()
     with _unfinished_modules_by_value():
@@ -130,7 +132,7 @@ def checksum(ops: list[Any]) -> tuple[int, int] | None:
     return file.size, file.crc
 
 
-def copy_of(op: Any) -> Any:
+def copy_of(op: _T) -> _T:
     file = io.BytesIO()
     pickling.ShippingPickler(file).dump(op)
-    return pickle.loads(file.getbuffer())
+    return cast(_T, pickle.loads(file.getbuffer()))

@@ -188,9 +188,8 @@ class _VariablePickler(pickling.ShippingPickler):
         if value is find or value is getattr:
             return NotImplemented
         if (name := self._describer.name_of(value)) is not None:
-            return (
-                NotImplemented if issubclass(kind, type) and name[1] == value.__qualname__ else (find, name)
-            )
+            _, path = name
+            return NotImplemented if issubclass(kind, type) and path == value.__qualname__ else (find, name)
         if kind is types.FunctionType and (module := self._describer.home_of(value)) is not None:
             names = *_DEFAULTS, "__qualname__", "__module__", "__dict__"
             state = {name: getattr(value, name) for name in names}, cell_values(value)

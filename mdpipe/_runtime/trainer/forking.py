@@ -45,7 +45,8 @@ def fork_template(fds: Sequence[int], loaded: Any, locks: Iterable[Any]) -> Chil
         if isinstance(value, type) and value.__module__ == "__main__":
             objects.share_class(value)
     flush_output()
-    trainer, channel_fd = os.getpid(), os.dup(fds[0])  # the fork closes the original
+    original_fd, *other_fds = fds
+    trainer, channel_fd = os.getpid(), os.dup(original_fd)  # the fork closes the original
     try:
         if pid := _fork_with(locks):
             return Child(pid)
@@ -62,7 +63,7 @@ def fork_template(fds: Sequence[int], loaded: Any, locks: Iterable[Any]) -> Chil
         for stream in (sys.stdout, sys.stderr):
             with suppress(AttributeError, OSError, ValueError):  # workers are killed, with their buffers
                 stream.reconfigure(line_buffering=True)  # type: ignore[union-attr]
-        become(channel_fd, fds[1], fds[2], loaded)
+        become(channel_fd, *other_fds, loaded)
     finally:
         if os.getpid() != trainer:
             os._exit(1)

@@ -28,7 +28,7 @@ def private_pair() -> tuple[socket.socket, socket.socket]:
 class SupervisorLink:
     """The trainer's one supervisor. It lives while any pipeline does.
 
-    Only its users hold it, so it also goes with one that a Ctrl-C kept from calling `release`.
+    Only its users refer to it, so it is also freed with a user that Ctrl-C kept from calling `release`.
     """
 
     _current: Callable[[], SupervisorLink | None] = staticmethod(lambda: None)

@@ -46,7 +46,8 @@ class UserSamplers:
 
     def is_due(self, run: RunId, units: Sequence[int], delivered: int) -> bool:
         """A source may have a `lead`: the most items, of one row each, to read ahead of the trainer."""
-        lead = getattr(self._samplers[run[0]], "lead", None)
+        node, _ = run
+        lead = getattr(self._samplers[node], "lead", None)
         return lead is None or units[0] <= delivered + lead
 
     def answer(self, run: RunId, units: Sequence[int]) -> list[Any]:
@@ -58,9 +59,10 @@ class UserSamplers:
     def keep_only(self, requests: dict[RunId, ResumeRequest]) -> None:
         """Drop what no rewind can ask for again."""
         for run in list(self._passes):
+            node, pass_id = run
             if run in requests:
                 self._passes[run].keep_only(requests[run])
-            elif any(number == run[0] and pass_id > run[1] for number, pass_id in requests):
+            elif any(other == node and other_pass > pass_id for other, other_pass in requests):
                 del self._passes[run]
 
     def forget(self, run: RunId, answered: Sequence[int]) -> None:
