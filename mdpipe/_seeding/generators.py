@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from mdpipe._seeding.draws import combine, current
-from mdpipe._util.introspect import spec_from_other_finders
+from mdpipe._util.introspect import spec_from_later_finders
 
 # torch reports its seed as a Python int, which must fit in an int64. On the CPU it uses only the low 32 bits.
 _TORCH_SEED_MASK = 2**63 - 1
@@ -128,7 +128,7 @@ class SeedOnImport:
     ) -> importlib.machinery.ModuleSpec | None:
         if name not in ("torch", "cv2") or current.cell[0] is None:
             return None
-        spec: Any = spec_from_other_finders(self, name, path, target)
+        spec: Any = spec_from_later_finders(self, name, path, target)
         if spec is not None and type(spec.loader) is importlib.machinery.SourceFileLoader:
             execute = spec.loader.exec_module
 

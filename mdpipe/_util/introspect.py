@@ -34,7 +34,9 @@ def cell_values(function: types.FunctionType) -> dict[int, Any]:
     return values
 
 
-def spec_from_other_finders(finder: object, name: str, path: Any, target: Any) -> ModuleSpec | None:
-    """What an import would find if this finder were not on `sys.meta_path`."""
-    others = (each for each in sys.meta_path if each is not finder and hasattr(each, "find_spec"))
-    return next(filter(None, (each.find_spec(name, path, target) for each in others)), None)
+def spec_from_later_finders(finder: Any, name: str, path: Any, target: Any) -> ModuleSpec | None:
+    """What the finders after this one give. Asking earlier ones would loop if they pass on to others too."""
+    finders = sys.meta_path
+    later = finders[finders.index(finder) + 1 :] if finder in finders else finders
+    specs = (each.find_spec(name, path, target) for each in later if hasattr(each, "find_spec"))
+    return next(filter(None, specs), None)

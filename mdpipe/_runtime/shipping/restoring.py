@@ -25,7 +25,7 @@ from mdpipe._runtime.shipping import switches, variables
 from mdpipe._runtime.shipping.state import ModuleFile, Snapshot, stamp_of
 from mdpipe._runtime.shipping.variables import Named, Pickled, Unpicklable
 from mdpipe._seeding.generators import get_state, set_state
-from mdpipe._util.introspect import namespace, spec_from_other_finders
+from mdpipe._util.introspect import namespace, spec_from_later_finders
 
 _ABSENT: Any = object()
 _Change = tuple[Any, Any, Any, str]  # an owner, the name of a variable in it, the trainer's value, a label
@@ -138,7 +138,7 @@ class _Finder:
             return None
         if source.stamp is None or stamp_of(source.path) != source.stamp:
             raise _changed(source)
-        spec = spec_from_other_finders(self, name, path, target)
+        spec = spec_from_later_finders(self, name, path, target)
         # The trainer's `sys.path` may have changed since its import, so its file wins. Not if `sys.path` was
         # changed in this process: OpenCV puts its native library first, and imports that under its own name.
         if spec is None or (spec.origin != source.path and sys.path == self.paths):
