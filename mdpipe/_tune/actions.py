@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from typing import Final, Literal
+from typing import Final, Literal, NamedTuple
 
 Setting = Literal["num_parallel_workers", "prefetch_size", "concurrency"]
 WORKERS: Final = "num_parallel_workers"
@@ -13,7 +13,12 @@ CONCURRENCY: Final = "concurrency"
 MAX_DEPTH = 128
 MAX_CONCURRENCY = 1024  # that a tuner gives a worker
 
-Key = tuple[str, Setting]  # an op's name, and one of its settings
+
+class Key(NamedTuple):
+    op: str
+    setting: Setting
+
+
 Settings = dict[Key, int]
 
 
@@ -29,8 +34,8 @@ class Bound:
     lane_s: float | None = None  # the op's cost then; None until the next measurement
     rate: float = 0.0
     until_s: float = math.inf
-    knee: bool = False  # `high` saturates a service, so a retry adds little
-    retry: bool = False  # `high` is that retry
+    step: float = 1.0  # the share that a retry adds to `high`: little, where that saturates a service
+    retry: bool = False  # `high` is being retried
 
     def clamp(self, wanted: int) -> int:
         wanted = max(wanted, self.low)

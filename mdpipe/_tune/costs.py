@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from mdpipe._metrics.window import Budget, OpWindow, Window
 from mdpipe._tune import gauges
-from mdpipe._tune.actions import CONCURRENCY, Settings
+from mdpipe._tune.actions import CONCURRENCY, Key, Settings
 
 HOP_S = 120e-6  # the supervisor's CPU time for a chunk, during which the worker has no task
 _UNSAMPLED_WORKER_BYTES = 8 * 2**20
@@ -120,7 +120,7 @@ class Costs:
         """As predicted for the `concurrency` in these settings."""
         if not any(cost.op.may_overlap for cost in self.ops):
             return self
-        ops = (cost.at(settings.get((cost.op.name, CONCURRENCY), cost.concurrency)) for cost in self.ops)
+        ops = (cost.at(settings.get(Key(cost.op.name, CONCURRENCY), cost.concurrency)) for cost in self.ops)
         return replace(self, ops=tuple(ops))
 
     @property

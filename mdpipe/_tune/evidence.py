@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 
 from mdpipe._metrics.window import OpWindow, Window, merge
 from mdpipe._tune import gauges
-from mdpipe._tune.actions import CONCURRENCY, DEPTH, WORKERS, Settings
+from mdpipe._tune.actions import CONCURRENCY, DEPTH, WORKERS, Key, Settings
 from mdpipe._tune.footprint import Footprints
 
 _MAX_SAMPLES = 256
@@ -83,9 +83,9 @@ class Evidence:
 def settings_of(window: Window) -> Settings:
     settings: Settings = {}
     for op in window.ops:
-        settings[op.name, WORKERS], settings[op.name, DEPTH] = op.workers, op.depth
+        settings[Key(op.name, WORKERS)], settings[Key(op.name, DEPTH)] = op.workers, op.depth
         if op.may_overlap:
-            settings[op.name, CONCURRENCY] = op.concurrency
+            settings[Key(op.name, CONCURRENCY)] = op.concurrency
     return settings
 
 

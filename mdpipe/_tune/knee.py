@@ -18,7 +18,7 @@ _FIRST_STEP = 64  # waits in flight that a pool of blocking workers may reach at
 
 def key_of(cost: OpCost) -> Key:
     """The bound on an op's calls in flight. That of a tuned `concurrency` is for all workers together."""
-    return (cost.op.name, CONCURRENCY if cost.op.tunes_concurrency else WORKERS)
+    return Key(cost.op.name, CONCURRENCY if cost.op.tunes_concurrency else WORKERS)
 
 
 def stepwise(costs: Costs, bounds: Mapping[Key, Bound]) -> dict[Key, Bound]:
@@ -26,15 +26,21 @@ def stepwise(costs: Costs, bounds: Mapping[Key, Bound]) -> dict[Key, Bound]:
     steps = dict(bounds)
     for cost in costs.ops:
         if cost.op.tunes_concurrency:
-            most = 2 * cost.op.in_flight
+            most = _next_step(cost.op.in_flight)
         elif cost.waits:
-            waiting = cost.concurrency * cost.wait_s / (cost.held_s + cost.wait_s)
-            most = max(2 * cost.op.workers, int(_FIRST_STEP / waiting))
+            computing = cost.held_s / (cost.held_s + cost.wait_s)
+            first = int(_FIRST_STEP / (1 - computing)) if computing > 0.1 else _FIRST_STEP
+            most = max(cost.op.workers + 1, max(first, _next_step(cost.op.in_flight)) // cost.op.concurrency)
         else:
             continue
         bound = bounds.get(key_of(cost), Bound())
         steps[key_of(cost)] = replace(bound, high=min(most, bound.high or most))
     return steps
+
+
+def _next_step(in_flight: int) -> int:
+    """At most double, and through the powers of two, where the limits of services tend to lie."""
+    return min(2 * in_flight, 1 << int(in_flight * SLOWER).bit_length())
 
 
 def gain(old: OpCost, new: OpCost) -> float:

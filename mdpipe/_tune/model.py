@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 
 from mdpipe._metrics.window import Budget, Window, merge
 from mdpipe._tune import gauges, knee, moves, sizing, trials
-from mdpipe._tune.actions import Action, Settings
+from mdpipe._tune.actions import Action, Key, Settings
 from mdpipe._tune.costs import Costs, measure
 from mdpipe._tune.evidence import Evidence, settings_of
 from mdpipe._tune.trials import Lessons, Trial
@@ -120,7 +120,7 @@ def _judge(state: ModelState, window: Window, budget: Budget) -> tuple[ModelStat
             if not ample:
                 return state, []
             costs = measure(merge(samples[len(samples) // 3 :]), run, budget, grown)
-        if (not solid and not trials.plainly_paid(trial, costs)) or not trials.timed(trial, costs):
+        if not trials.is_due(trial, costs, solid):
             return state, []
         lessons, actions, next_trial = trials.check(trial, costs, state.lessons, _waits_often(samples))
         state = replace(state, lessons=lessons, trial=None)
@@ -180,7 +180,7 @@ def _waits_often(samples: Sequence[Window]) -> bool:
 
 
 def _targets(actions: Sequence[Action]) -> Settings:
-    return {(action.op, action.setting): action.new for action in actions}
+    return {Key(action.op, action.setting): action.new for action in actions}
 
 
 def _tail(samples: list[Window], least: int) -> list[Window]:

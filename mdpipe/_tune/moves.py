@@ -29,10 +29,10 @@ def supply(plan: Target, settings: Settings) -> float:
 
 
 def _supply(name: str, plan: Target, settings: Settings) -> float:
-    workers = settings[name, WORKERS]
+    workers = settings[Key(name, WORKERS)]
     shares = [1.0, workers / (plan.needs[name] or 1.0)]
     if calls := plan.in_flight.get(name):
-        shares.append(workers * settings[name, CONCURRENCY] / calls)
+        shares.append(workers * settings[Key(name, CONCURRENCY)] / calls)
     return min(shares)
 
 
@@ -43,20 +43,22 @@ def resize(costs: Costs, budget: Budget, plan: Target, settled: bool) -> list[Ac
         return []
     if plan.limit.cause == "cores" and costs.rate > _AT_LIMIT * plan.limit.rate:
         return []
-    calm = {key: max(now[key], value) if key[1] == DEPTH else value for key, value in plan.settings.items()}
+    calm = {
+        key: max(now[key], value) if key.setting == DEPTH else value for key, value in plan.settings.items()
+    }
     if plan.limit.cause != "cores":  # where cores run out, a pool that keeps too many takes them from others
         for cost in costs.ops:
             name = cost.op.name
             if cost.op.tunes_concurrency:
                 keeps = _supply(name, plan, now) >= _supply(name, plan, calm)
             else:
-                keeps = calm[name, WORKERS] < now[name, WORKERS]
+                keeps = calm[Key(name, WORKERS)] < now[Key(name, WORKERS)]
             if keeps and not _surplus(cost, plan):
-                calm.update({key: now[key] for key in now if key[0] == name and key[1] != DEPTH})
+                calm.update({key: now[key] for key in now if key.op == name and key.setting != DEPTH})
     target = calm if sizing.fits(costs, budget, calm) else plan.settings
 
     def why(cost: OpCost, key: Key) -> str:
-        if key[1] != DEPTH:
+        if key.setting != DEPTH:
             return _sizing_reason(cost, plan)
         return "its results come in bursts" if target[key] > now[key] else "its memory buys more as workers"
 
@@ -65,24 +67,27 @@ def resize(costs: Costs, budget: Budget, plan: Target, settled: bool) -> list[Ac
 
 def give_back(costs: Costs, plan: Target, settled: bool) -> list[Action]:
     """Release idle workers and, when the trainer does not wait, depth."""
-    now, fed = settings_of(costs.window), costs.waited < NOTICED_WAIT
+    fed = costs.waited < NOTICED_WAIT
     margin = _SETTLED_MARGIN if settled else 1.0
 
     target: Settings = {}
     for cost in costs.ops:
         op = cost.op
-        depth, workers = plan.settings[op.name, DEPTH], min(op.workers, plan.settings[op.name, WORKERS])
+        depth, workers = (
+            plan.settings[Key(op.name, DEPTH)],
+            min(op.workers, plan.settings[Key(op.name, WORKERS)]),
+        )
         if fed and op.depth > _KEPT_DEPTH * depth * margin + 2 * settled:
-            target[op.name, DEPTH] = depth
+            target[Key(op.name, DEPTH)] = depth
         if not _surplus(cost, plan, margin):
             continue
-        target[op.name, WORKERS] = workers
+        target[Key(op.name, WORKERS)] = workers
         if op.tunes_concurrency:
-            planned = plan.settings[op.name, WORKERS] * plan.settings[op.name, CONCURRENCY]
-            target[op.name, CONCURRENCY] = max(1, min(op.in_flight, planned) // workers)
+            planned = plan.settings[Key(op.name, WORKERS)] * plan.settings[Key(op.name, CONCURRENCY)]
+            target[Key(op.name, CONCURRENCY)] = max(1, min(op.in_flight, planned) // workers)
 
     def why(cost: OpCost, key: Key) -> str:
-        if key[1] == DEPTH:
+        if key.setting == DEPTH:
             return "the network is the bottleneck, so the slots are not needed"
         return f"its pool works {cost.load:.0%} of the time; {_sizing_reason(cost, plan)}"
 
@@ -110,21 +115,23 @@ def probe(costs: Costs, budget: Budget, plan: Target, bounds: Mapping[Key, Bound
             wanted = math.ceil(op.workers * min(2.0, top.rate / costs.rate) * 1.05)
             if not cost.waits and not op.remote:
                 wanted = min(wanted, math.ceil(budget.cores) + 1)
-            wider[op.name, WORKERS] = max(
-                op.workers, sizing.allowed(cost, (op.name, WORKERS), wanted, bounds)
+            wider[Key(op.name, WORKERS)] = max(
+                op.workers, sizing.allowed(cost, Key(op.name, WORKERS), wanted, bounds)
             )
         in_use = cost.activity and (cost.load > 0.3 or gauges.output_utilization(op) < 0.95)
         if in_use and sizing.worth_deepening(cost, costs):
             wanted = op.depth * _DEPTH_FACTOR
-            deeper[op.name, DEPTH] = max(op.depth, sizing.allowed(cost, (op.name, DEPTH), wanted, bounds))
+            deeper[Key(op.name, DEPTH)] = max(
+                op.depth, sizing.allowed(cost, Key(op.name, DEPTH), wanted, bounds)
+            )
 
     def why(cost: OpCost, key: Key) -> str:
-        if key[1] == WORKERS:
+        if key.setting == WORKERS:
             return f"its pool works {cost.load:.0%} of the time and cores are free"
         return "the pools keep up on average, so the waits come from jitter"
 
     now = settings_of(costs.window)
-    if any(c.load > _NEVER_IDLE and wider.get((c.op.name, WORKERS), 0) <= c.op.workers for c in costs.ops):
+    if any(c.load > _NEVER_IDLE and wider.get(Key(c.op.name, WORKERS), 0) <= c.op.workers for c in costs.ops):
         return []  # a pool that never rests and cannot grow sets the pace, whatever the rings hold
     for target in ({**wider, **deeper}, wider):
         if sizing.fits(costs, budget, {**now, **target}, 0.95) and (actions := _actions(costs, target, why)):
@@ -142,7 +149,7 @@ def _surplus(cost: OpCost, plan: Target, margin: float = 1.0) -> bool:
     op, need = cost.op, plan.needs[cost.op.name]
     if op.tunes_concurrency:
         calls = plan.in_flight[op.name] * _KEPT_SURPLUS * margin
-        workers = max(math.ceil(need * _KEPT_SURPLUS * margin), plan.settings[op.name, WORKERS])
+        workers = max(math.ceil(need * _KEPT_SURPLUS * margin), plan.settings[Key(op.name, WORKERS)])
         return op.concurrency > math.ceil(calls / op.workers) or op.workers > workers
     # On a full machine a pool is busier than its costs imply.
     busy = min(cost.load * cost.op.workers * sizing.HEADROOM, need * _STRETCHED_SURPLUS)
@@ -167,7 +174,7 @@ def _sizing_reason(cost: OpCost, plan: Target) -> str:
 def _actions(costs: Costs, target: Settings, why: Callable[[OpCost, Key], str]) -> list[Action]:
     now, by_name = settings_of(costs.window), {cost.op.name: cost for cost in costs.ops}
     return [
-        Action(*key, old, target[key], why(by_name[key[0]], key))
+        Action(*key, old, target[key], why(by_name[key.op], key))
         for key, old in now.items()
         if target.get(key, old) != old
     ]

@@ -48,13 +48,13 @@ def size(
         needed, workers_needed = min(needed, op.in_flight), min(workers_needed, op.workers)
     elif not op.remote and costs.cores_used > gauges.FULL_MACHINE * budget.cores:
         needed = min(needed, op.in_flight)  # calls are slow because they queue for a core
-    bound = bounds.get((op.name, CONCURRENCY), Bound())
+    bound = bounds.get(Key(op.name, CONCURRENCY), Bound())
     in_flight = bound.clamp(math.ceil(needed))
     reached = min(1.0, gauges.ratio(in_flight * _HEADROOM, needed))  # a bound may hold it below the rate
     workers_needed = max(workers_needed * reached, min(workers_needed, op.workers))
     # With two workers, one keeps calls in flight while the other's task drains.
     least = min(2, op.workers) if part == 1 and needed > 2 * _LEAST_ROUNDS else 1
-    wanted = bounds.get((op.name, WORKERS), Bound()).clamp(max(least, math.ceil(workers_needed)))
+    wanted = bounds.get(Key(op.name, WORKERS), Bound()).clamp(max(least, math.ceil(workers_needed)))
     workers = gauges.worker_range(op, min(wanted, in_flight))[1]
     each = math.ceil(in_flight / workers)
     if bound.high and each * workers > bound.high:

@@ -13,14 +13,14 @@ from typing import Any
 
 from mdpipe._metrics.window import Budget, OpWindow
 from mdpipe._tune import gauges, log
-from mdpipe._tune.actions import MAX_DEPTH
+from mdpipe._tune.actions import MAX_CONCURRENCY, MAX_DEPTH
 
-VERSION = 1
+VERSION = 2  # version 1 lacks "tuned_concurrency"
 MAX_FILE_BYTES = 4 * 2**20
 MAX_PIPELINES = 16
 _MAX_SETTING = 2**31 - 1
 _COMPUTES = 0.5  # an op whose workers are on a core for more than this share of their work
-_TUNED = ("num_parallel_workers", "connector_queue_size", "measured")
+_TUNED = ("num_parallel_workers", "connector_queue_size", "tuned_concurrency", "measured")
 _REMARK = "Saved by mdpipe's AutoTune. Start a run from it with ds.config.load_autotune(path)."
 
 Tree = Mapping[str, Any]
@@ -34,6 +34,7 @@ class SavedOp:
     cpu_share: float = 1.0  # of the time that a worker spends on a chunk
     slot_bytes: int = 0
     worker_bytes: int = 0
+    concurrency: int | None = None  # where it was "auto"
 
 
 @dataclass(frozen=True)
@@ -125,8 +126,10 @@ def parse(text: bytes, path: object) -> Saved:
             raise ValueError(f"it is not valid JSON ({error})") from None
         if not isinstance(document, dict) or "version" not in document:
             raise ValueError('it has no "version", so mdpipe did not save it')
-        if document["version"] != VERSION:
-            raise ValueError(f"its version is {document['version']!r:.40}, and this mdpipe reads {VERSION}")
+        if document["version"] not in range(1, VERSION + 1):
+            raise ValueError(
+                f"its version is {document['version']!r:.40}, and this mdpipe reads 1 to {VERSION}"
+            )
         others = document.get("other_pipelines", [])
         if not isinstance(others, list):
             raise ValueError('"other_pipelines" is not a list')
@@ -142,6 +145,8 @@ def _filled(node: Tree, ops: Mapping[str, OpWindow]) -> dict[str, Any]:
         cpu_share = min(1.0, gauges.ratio(op.cpu_s, op.busy_s - (op.run_delay_s or 0.0)))
         filled["num_parallel_workers"] = op.workers
         filled["connector_queue_size"] = op.depth
+        if op.tunes_concurrency:
+            filled["tuned_concurrency"] = op.concurrency
         filled["measured"] = {
             "cpu_share": 0.0 if op.remote else round(cpu_share, 3),
             "slot_bytes": op.slot_bytes,
@@ -178,6 +183,9 @@ def _ops(node: Any) -> Iterator[SavedOp]:
         _number(measured, "cpu_share", name, 1.0, default=1.0),
         int(_number(measured, "slot_bytes", name, 2**62)),
         int(_number(measured, "worker_bytes", name, 2**62)),
+        min(_count(node, "tuned_concurrency", name), MAX_CONCURRENCY)
+        if "tuned_concurrency" in node
+        else None,
     )
 
 

@@ -55,7 +55,7 @@ def limit(costs: Costs, budget: Budget, bounds: Mapping[Key, Bound]) -> Limit:
         remote_s = sum(cost.step_cpu_s for cost in costs.ops if cost.op.remote)
         limits.append(Limit(_rate(budget.remote_cores, remote_s), "remote cores"))
     for cost in costs.ops:
-        op, learnt = cost.op, bounds.get((cost.op.name, WORKERS), Bound()).high
+        op, learnt = cost.op, bounds.get(Key(cost.op.name, WORKERS), Bound()).high
         most: tuple[tuple[int | None, Cause], ...] = (
             (1 if op.sequential else None, "sequential"),
             (op.max_workers, "capped"),
@@ -65,7 +65,7 @@ def limit(costs: Costs, budget: Budget, bounds: Mapping[Key, Bound]) -> Limit:
             continue
         best = cost.at(overlap.most_concurrency(cost)) if op.tunes_concurrency else cost
         limits += [Limit(_rate(n, best.step_s * cost.activity), why, op.name) for n, why in most if n]
-        if op.tunes_concurrency and (knee := bounds.get((op.name, CONCURRENCY), Bound()).high):
+        if op.tunes_concurrency and (knee := bounds.get(Key(op.name, CONCURRENCY), Bound()).high):
             limits.append(Limit(_rate(knee, cost.lane_s * cost.activity), "no gain", op.name))
     return min(limits, key=lambda each: each.rate)
 
@@ -82,7 +82,7 @@ def plan(
     # Depth is given up before speed, and learnt floors before the budget.
     ceilings = {key: Bound(high=bound.high) for key, bound in bounds.items()}
     for depth in (BASE_DEPTH, 1):
-        ceilings.update({(cost.op.name, DEPTH): Bound(high=depth) for cost in costs.ops})
+        ceilings.update({Key(cost.op.name, DEPTH): Bound(high=depth) for cost in costs.ops})
         best = _plan_for(costs, budget, ceilings, top)
         if fits(costs, budget, best.settings, _MEMORY_FILL):
             return best
@@ -92,7 +92,7 @@ def plan(
     over = _plan_for(costs, budget, ceilings, top, high).settings
     cause: Cause = "processes" if processes(costs, over) > budget.processes else "memory"
     best = _plan_for(costs, budget, ceilings, top, low)
-    deeper = {**best.settings, **{(cost.op.name, DEPTH): BASE_DEPTH for cost in costs.ops}}
+    deeper = {**best.settings, **{Key(cost.op.name, DEPTH): BASE_DEPTH for cost in costs.ops}}
     settings = deeper if fits(costs, budget, deeper, _MEMORY_FILL) else best.settings
     return replace(best, settings=settings, limit=Limit(min(top.rate, capacity(costs, settings)), cause))
 
@@ -103,13 +103,13 @@ def cut(costs: Costs, budget: Budget) -> Settings:
     def scaled(part: float) -> Settings:  # depths shrink as it goes from 2 to 1, and pools from 1 to 0
         settings: Settings = {}
         for op in (cost.op for cost in costs.ops):
-            settings[op.name, WORKERS] = max(op.min_workers, int(op.workers * min(1.0, part)))
+            settings[Key(op.name, WORKERS)] = max(op.min_workers, int(op.workers * min(1.0, part)))
             depth = max(min(op.depth, BASE_DEPTH), int(op.depth * (part - 1)))
-            settings[op.name, DEPTH] = depth if part >= 1 else 1 if short_of_memory else op.depth
+            settings[Key(op.name, DEPTH)] = depth if part >= 1 else 1 if short_of_memory else op.depth
             if op.may_overlap:  # once the pool is at its least, only fewer calls make its chunks smaller
                 kept = min(1.0, part * op.workers / op.min_workers)
                 shrinks = op.tunes_concurrency and short_of_memory
-                settings[op.name, CONCURRENCY] = (
+                settings[Key(op.name, CONCURRENCY)] = (
                     math.ceil(op.concurrency * kept) or 1 if shrinks else op.concurrency
                 )
         return settings
@@ -134,18 +134,20 @@ def fits(costs: Costs, budget: Budget, settings: Settings, fill: float = 1.0) ->
 
 def memory(costs: Costs, settings: Settings) -> float:
     ops = costs.under(settings).ops
-    return sum(c.bytes(settings[c.op.name, WORKERS], settings[c.op.name, DEPTH]) for c in ops)
+    return sum(c.bytes(settings[Key(c.op.name, WORKERS)], settings[Key(c.op.name, DEPTH)]) for c in ops)
 
 
 def capacity(costs: Costs, settings: Settings) -> float:
     """The steps a second of the slowest pool, given free cores."""
-    return min(_rate(settings[c.op.name, WORKERS], c.step_s * c.activity) for c in costs.under(settings).ops)
+    return min(
+        _rate(settings[Key(c.op.name, WORKERS)], c.step_s * c.activity) for c in costs.under(settings).ops
+    )
 
 
 def allowed(cost: OpCost, key: Key, wanted: int, bounds: Mapping[Key, Bound]) -> int:
     """The value nearest to `wanted` that the user, the op's nature and earlier checks allow."""
     wanted = bounds.get(key, Bound()).clamp(wanted)
-    if key[1] == DEPTH:
+    if key.setting == DEPTH:
         return min(wanted, MAX_DEPTH)
     return gauges.worker_range(cost.op, wanted)[1]
 
@@ -159,16 +161,18 @@ def _plan_for(
         name = cost.op.name
         if cost.op.tunes_concurrency:
             size = overlap.size(cost, costs, budget, bounds, top.rate, part)
-            settings[name, WORKERS], settings[name, CONCURRENCY], needs[name], in_flight[name] = size
+            settings[Key(name, WORKERS)], settings[Key(name, CONCURRENCY)], needs[name], in_flight[name] = (
+                size
+            )
             continue
         needs[name] = part * _need(cost, costs, budget, top.rate)
-        key: Key = (name, WORKERS)
+        key = Key(name, WORKERS)
         settings[key] = allowed(cost, key, max(1, math.ceil(needs[name] * _ROUNDING)), bounds)
         if cost.op.may_overlap:
-            settings[name, CONCURRENCY] = cost.op.concurrency
+            settings[Key(name, CONCURRENCY)] = cost.op.concurrency
     costs = costs.under(settings)
     for cost in costs.ops:
-        key = (cost.op.name, DEPTH)
+        key = Key(cost.op.name, DEPTH)
         settings[key] = allowed(cost, key, _depth(cost, costs, settings), bounds)
     planned = Target(settings, top, needs, in_flight)
     return _throttled(costs, planned) if budget.strict_cores and top.cause == "cores" else planned
@@ -203,12 +207,12 @@ def congested(cost: OpCost, budget: Budget) -> bool:
 
 def _depth(cost: OpCost, costs: Costs, settings: Settings) -> int:
     """Ordered output leaves a pool in bursts as large as the pool, and a reading pool takes it in bursts."""
-    workers = settings[cost.op.name, WORKERS]
+    workers = settings[Key(cost.op.name, WORKERS)]
     reader = next((other for other in costs.ops if cost.op.name in other.op.inputs), None)
     if reader is None:
-        widest = max(settings[other.op.name, WORKERS] for other in costs.ops)
+        widest = max(settings[Key(other.op.name, WORKERS)] for other in costs.ops)
         return max(BASE_DEPTH, workers, min(4, widest))
-    readers = settings[reader.op.name, WORKERS]
+    readers = settings[Key(reader.op.name, WORKERS)]
     burst = gauges.ratio(readers * reader.chunk_steps(readers) / 2, cost.chunk_steps(workers))
     return max(BASE_DEPTH, workers, min(math.ceil(burst), 2 * workers))
 
@@ -221,12 +225,14 @@ def worth_deepening(cost: OpCost, costs: Costs) -> bool:
 def _cushioned(costs: Costs, budget: Budget, bounds: Mapping[Key, Bound], planned: Target) -> Target:
     """One slow chunk holds back all that its pool has in hand, and every ring must ride that out."""
     settings = dict(planned.settings)
-    chunks = {cost.op.name: cost.chunk_steps(settings[cost.op.name, WORKERS]) for cost in costs.ops}
-    burst = max(min(planned.needs[name], settings[name, WORKERS]) * steps for name, steps in chunks.items())
+    chunks = {cost.op.name: cost.chunk_steps(settings[Key(cost.op.name, WORKERS)]) for cost in costs.ops}
+    burst = max(
+        min(planned.needs[name], settings[Key(name, WORKERS)]) * steps for name, steps in chunks.items()
+    )
     room = min(_MAX_CUSHION_BYTES, _CUSHION_MEMORY * budget.memory_bytes / len(costs.ops))
     for cost in costs.ops:
-        key: Key = (cost.op.name, DEPTH)
-        workers, depth = settings[cost.op.name, WORKERS], settings[key]
+        key = Key(cost.op.name, DEPTH)
+        workers, depth = settings[Key(cost.op.name, WORKERS)], settings[key]
         slot_bytes = max(1.0, cost.bytes(workers, 1) - cost.bytes(workers, 0))
         affordable = room / slot_bytes if worth_deepening(cost, costs) else 0.0
         wanted = min(gauges.ratio(_CUSHION * burst, chunks[cost.op.name]), _MAX_CUSHION * depth, affordable)
@@ -239,18 +245,18 @@ def _throttled(costs: Costs, planned: Target) -> Target:
     rate, options = planned.limit.rate, []
     for cost in costs.ops:
         if step_s := cost.step_s * cost.activity:
-            low, high = gauges.worker_range(cost.op, planned.settings[cost.op.name, WORKERS])
+            low, high = gauges.worker_range(cost.op, planned.settings[Key(cost.op.name, WORKERS)])
             workers = min(high, max(low, math.floor(rate * step_s)))
             held = workers / step_s
             options.append((held > rate, abs(held - rate), cost.op.name, workers))
     if not options:
         return planned
     *_, name, workers = min(options)
-    return replace(planned, settings={**planned.settings, (name, WORKERS): workers})
+    return replace(planned, settings={**planned.settings, Key(name, WORKERS): workers})
 
 
 def processes(costs: Costs, settings: Settings) -> int:
-    return sum(settings[cost.op.name, WORKERS] for cost in costs.ops if not cost.op.remote)
+    return sum(settings[Key(cost.op.name, WORKERS)] for cost in costs.ops if not cost.op.remote)
 
 
 def _rate(servers: float, step_s: float) -> float:

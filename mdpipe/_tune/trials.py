@@ -20,8 +20,9 @@ _LAST_RETRY_S = 3600.0
 _DOUBLING_S = 2.0
 _GROSS_GAIN = 0.3
 _SATURATED = 1.5  # a waiting row that is this much slower in a larger pool needs no other evidence
-_KNEE_RETRY = 1.2
+_KNEE_STEP = 0.2
 _KEPT_RATE = 0.9
+_SOLID_TASKS, _SOLID_S = 3, 1.5  # for each worker
 _FULL_POOL = 0.7
 
 
@@ -44,30 +45,24 @@ class Lessons:
         now_s, by_name = _end_s(costs), _by_name(costs)
         kept, unqueued = {}, self.unqueued
         for key, bound in self.bounds.items():
-            cost = by_name[key[0]]
+            cost = by_name[key.op]
             if bound.lane_s is None:
                 kept[key] = replace(bound, lane_s=cost.lane_s)
                 continue
             changed = cost.load > 0.3 and differs(bound.lane_s, cost.lane_s, 1.4)
             if changed:
                 unqueued -= {cost.op.name}
-            if (changed and not bound.knee) or costs.rate < 0.7 * bound.rate:
+            if (changed and bound.step == 1) or costs.rate < 0.7 * bound.rate:
                 continue
-            value = cost.op.in_flight if key[1] == CONCURRENCY else settings_of(costs.window)[key]
-            rounding = cost.op.workers if key[1] == CONCURRENCY else 1
+            value = cost.op.in_flight if key.setting == CONCURRENCY else settings_of(costs.window)[key]
+            rounding = cost.op.workers if key.setting == CONCURRENCY else 1
             if now_s < bound.until_s and not changed:
                 kept[key] = bound
             elif bound.high and value + rounding > bound.high:
-                # A retry adds little, to spare a service that may still be at its limit.
-                high = max(value + rounding, int(value * _KNEE_RETRY)) if bound.knee else 2 * bound.high
-                kept[key] = replace(
-                    bound,
-                    high=high,
-                    lane_s=cost.lane_s,
-                    until_s=now_s + _DOUBLING_S,
-                    knee=False,
-                    retry=bound.knee,
-                )
+                # A retry adds little at first, to spare a service that may still be at its limit.
+                high = max(value + rounding, int(bound.high * (1 + bound.step)))
+                step = min(1.0, 2 * bound.step)
+                kept[key] = Bound(bound.low, high, cost.lane_s, bound.rate, now_s + _DOUBLING_S, step, True)
         return replace(self, bounds=kept, unqueued=unqueued)
 
     def with_bounds(self, bounds: Mapping[Key, Bound]) -> Lessons:
@@ -76,10 +71,10 @@ class Lessons:
     def with_ceilings(self, highs: Mapping[Key, int], costs: Costs) -> Lessons:
         until_s = _end_s(costs) + min(_LAST_RETRY_S, _FIRST_RETRY_S * 4 ** min(self.failures, 8))
         knees = {knee.key_of(cost) for cost in costs.ops if cost.waits or cost.op.tunes_concurrency}
-        bounds = {
-            key: Bound(min(high, self.bounds.get(key, Bound()).low), high, until_s=until_s, knee=key in knees)
-            for key, high in highs.items()
-        }
+        bounds = {}
+        for key, high in highs.items():
+            low = min(high, self.bounds.get(key, Bound()).low)
+            bounds[key] = Bound(low, high, until_s=until_s, step=_KNEE_STEP if key in knees else 1.0)
         return replace(self.with_bounds(bounds), failures=self.failures + 1)
 
 
@@ -97,7 +92,7 @@ def drifted(
     )
 
 
-def plainly_paid(trial: Trial, costs: Costs) -> bool:
+def _plainly_paid(trial: Trial, costs: Costs) -> bool:
     """Whether a little evidence settles it: a large gain was predicted and came, and no row got slower."""
     pairs = list(zip(trial.before.ops, costs.ops))
     slowed = any(
@@ -110,10 +105,14 @@ def plainly_paid(trial: Trial, costs: Costs) -> bool:
     return min(trial.gain, *gains or [costs.rate / trial.before.rate - 1]) > _GROSS_GAIN and not slowed
 
 
-def timed(trial: Trial, costs: Costs) -> bool:
-    """Whether each worker whose `concurrency` was changed has finished a task since."""
+def is_due(trial: Trial, costs: Costs, solid: bool) -> bool:
+    """Whether there is the evidence to check it. Calls in flight are judged by tasks, and not by steps."""
     changed = {action.op for action in trial.actions if action.setting == CONCURRENCY}
-    return all(cost.op.chunks >= cost.op.workers for cost in costs.ops if cost.op.name in changed)
+    tasks = min((c.op.chunks / c.op.workers for c in costs.ops if c.op.name in changed), default=None)
+    if tasks is not None and tasks < 1:
+        return False
+    timed = tasks is not None and tasks >= _SOLID_TASKS and costs.window.duration_s >= _SOLID_S
+    return solid or (timed and trial.kind != "give back") or _plainly_paid(trial, costs)
 
 
 def check(
@@ -131,10 +130,15 @@ def check(
     old, new = _by_name(before), _by_name(costs)
     grown = [action for action in trial.actions if action.new > action.old and action.setting != CONCURRENCY]
     names = frozenset(action.op for action in grown if action.setting == WORKERS)
-    saturated = any(_saturated(old[name], new[name]) for name in names)
+    saturated = {name for name in names if _saturated(old[name], new[name])}
+    retried = {
+        name for name in names if lessons.bounds.get(Key(name, WORKERS), Bound()).retry and new[name].waits
+    }
+    if saturated or retried:  # steps come in bursts from such a pool, so its own times say more
+        gained = min(knee.gain(old[name], new[name]) for name in saturated | retried) - 1
     if not saturated and drifted(before, costs, names):
         return lessons, [], None
-    if trial.kind == "resize" and not saturated:
+    if trial.kind == "resize" and not saturated and not retried:
         if _crowded_out(before, costs):
             return lessons, [], None
         if gained > 0 and all(new[name].load < BUSY_POOL for name in names):
@@ -142,17 +146,17 @@ def check(
     waits_less = costs.waited < 0.7 * before.waited and gained > -0.03
     if not waits_less and gained < (0.04 if saturated else max(0.02, min(0.15, trial.gain / 4))):
         blamed = [action for action in grown if trial.kind == "probe" or action.setting == WORKERS]
-        highs = {(action.op, action.setting): action.old for action in blamed}
+        highs = {Key(action.op, action.setting): action.old for action in blamed}
         reason = f"the last change did not pay: from {before.rate:.1f} to {costs.rate:.1f} steps a second"
         return lessons.with_ceilings(highs, costs), _undone(trial, reason), None
     if trial.kind == "probe" and not saturated:
         return (
-            lessons.with_bounds({(a.op, a.setting): Bound(a.new, rate=costs.rate) for a in grown}),
+            lessons.with_bounds({Key(a.op, a.setting): Bound(a.new, rate=costs.rate) for a in grown}),
             [],
             None,
         )
     if cuts := _cuts_to_knee(grown, before, costs):
-        highs = {(cut.op, WORKERS): cut.new for cut in cuts if cut.setting == WORKERS}
+        highs = {Key(cut.op, WORKERS): cut.new for cut in cuts if cut.setting == WORKERS}
         return lessons.with_ceilings(highs, costs), cuts, Trial("knee", tuple(cuts), costs)
     return lessons, [], None
 
@@ -181,8 +185,10 @@ def _check_calls(
             continue
         if name not in lessons.unqueued and not overlap.crowded(new, costs):
             most = max(1, old.op.in_flight // 2)  # it may have been past the knee from the start
-        elif gained <= knee.NO_GAIN or lessons.bounds.get(knee.key_of(new), Bound()).retry:
+        elif lessons.bounds.get(knee.key_of(new), Bound()).retry or name not in lessons.unqueued:
             most = old.op.in_flight
+        elif gained <= knee.NO_GAIN:
+            most = min(new.op.in_flight, math.ceil(old.op.in_flight * HEADROOM))
         else:
             most = knee.above(old, gained, new.op.in_flight)
         reason = (
@@ -222,13 +228,13 @@ def _check_cut(
     for cut in trial.actions:
         halfway = math.ceil(math.sqrt(cut.old * cut.new))
         if cut.setting == DEPTH and not pools:
-            floors[cut.op, DEPTH] = halfway  # the next try goes half as far
+            floors[Key(cut.op, DEPTH)] = halfway  # the next try goes half as far
             actions.append(replace(cut, old=cut.new, new=cut.old, reason=reason))
         elif cut.setting != DEPTH and cut.op in pools:
             back = halfway if cut.new > cut.old else min(halfway, math.ceil(cut.new / _FULL_POOL))
             actions.append(replace(cut, old=cut.new, new=back, reason=reason))
             workers = min(old[cut.op].op.workers, new[cut.op].op.workers)
-            floors[cut.op, cut.setting] = back * workers if cut.setting == CONCURRENCY else back
+            floors[Key(cut.op, cut.setting)] = back * workers if cut.setting == CONCURRENCY else back
     return (
         lessons.with_bounds({key: Bound(low, rate=costs.rate) for key, low in floors.items()}),
         actions,
@@ -269,7 +275,7 @@ def _check_knee(trial: Trial, costs: Costs, lessons: Lessons) -> tuple[Lessons, 
         if cut.setting == WORKERS and new[cut.op].step_s > old[cut.op].step_s * (cut.new / cut.old) ** 0.7
     }
     undone = _undone(trial, "rows are not quicker in the smaller pool, so the cut cost speed")
-    bounds = {key: bound for key, bound in lessons.bounds.items() if key[0] not in mistaken}
+    bounds = {key: bound for key, bound in lessons.bounds.items() if key.op not in mistaken}
     return replace(lessons, bounds=bounds), [action for action in undone if action.op in mistaken], None
 
 

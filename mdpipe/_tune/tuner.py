@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from mdpipe._metrics.window import Budget, OpWindow, Verdict, Window, merge
 from mdpipe._tune import classic, explain, gauges, model, sizing
-from mdpipe._tune.actions import CONCURRENCY, DEPTH, WORKERS, Action, Line
+from mdpipe._tune.actions import CONCURRENCY, DEPTH, WORKERS, Action, Key, Line
 from mdpipe._tune.costs import Costs, measure
 from mdpipe._tune.evidence import settings_of
 from mdpipe._tune.narration import Narrator, Situation, Voice
@@ -45,9 +45,9 @@ class Tuner:
         return tuple(
             replace(
                 op,
-                workers=settings[op.name, WORKERS],
-                depth=settings[op.name, DEPTH],
-                concurrency=settings.get((op.name, CONCURRENCY), op.concurrency),
+                workers=settings[Key(op.name, WORKERS)],
+                depth=settings[Key(op.name, DEPTH)],
+                concurrency=settings.get(Key(op.name, CONCURRENCY), op.concurrency),
             )
             for op in run.ops
         )

@@ -26,7 +26,16 @@ _CHANGES: dict[str, Callable[..., Node | None]] = {
     "split": _splitting.at_source,
     "window": _ranks.window,
 }
-_NOT_ARGUMENTS = {"changes", "op_type", "children", "version", "name", "measured", *_tree.POOL_KEYS}
+_NOT_ARGUMENTS = {
+    "changes",
+    "op_type",
+    "children",
+    "version",
+    "name",
+    "measured",
+    "tuned_concurrency",
+    *_tree.POOL_KEYS,
+}
 
 
 def serialize(dataset: Dataset, json_filepath: str | os.PathLike[str] = "") -> dict[str, Any]:
@@ -52,7 +61,8 @@ def deserialize(
 ) -> Dataset:
     """Make the pipeline that `serialize` wrote or AutoTune saved. No code in the file is ever run.
 
-    AutoTune's pool sizes and depths are fitted to this machine, as by `config.load_autotune`.
+    AutoTune's pool sizes and depths are fitted to this machine, as by `config.load_autotune`. A
+    `concurrency` that was "auto" becomes the number that was found.
     """
     if (input_dict is None) == (not json_filepath):
         raise ValueError("give either input_dict or json_filepath")
@@ -117,6 +127,8 @@ def _check_loadable(tree: Any, advice: str) -> None:
 def _build(tree: dict[str, Any], tuned: Mapping[str, saved.SavedOp]) -> Dataset:
     name, children = tree["op_type"], [_build(child, tuned) for child in tree["children"]]
     arguments = _plain.decode_arguments(_arguments(tree))
+    if (op := tuned.get(tree.get("name", ""))) and op.concurrency and arguments.get("concurrency") == "auto":
+        arguments["concurrency"] = op.concurrency
     if not children:
         made = _source(_plain.built_in(name, Dataset, "sources")(**arguments), tree.get("changes", ()))
     elif name == "Mix":

@@ -29,7 +29,8 @@ def loaded_sizes(loaded: saved.Saved, plan: Plan, tree: dict[str, Any]) -> Sizes
     for node in plan.stages:
         op = fitted[node.name]
         workers = max(node.pool.min_workers, min(op.workers, node.pool.max_workers or MAX_WORKERS))
-        sizes[node.name] = workers, min(op.depth, MAX_DEPTH), None
+        concurrency = op.concurrency if node.calls.concurrency == "auto" else None
+        sizes[node.name] = workers, min(op.depth, MAX_DEPTH), concurrency
     cut = ", fitted to this machine's budget" if tuple(fitted.values()) != found.ops else ""
     log(INFO, f"Starting from the AutoTune result {loaded.path}{cut}")
     return sizes

@@ -14,6 +14,7 @@ import re
 import sys
 import tempfile
 import time
+from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
@@ -23,7 +24,8 @@ from typing import Any
 
 from simulation import simulator
 
-from . import pages, quiet, statistics, tuner_trainer, usage
+from . import pages, quiet, service, statistics, tuner_trainer, usage
+from .catalogue import BATCH_SIZE
 from .options import DOCS
 from .pages import table
 from .tuner_trainer import Workload
@@ -120,6 +122,33 @@ class Bench:
             self.plotted = self.plotted or runs
         head = ["The wait is in", "Defaults", "`classic`", "`model`", "By hand (workers)"]
         return table([*head, "`model` at 90% of it after", "`model`'s workers"], rows)
+
+    def overlap(self) -> str:
+        trainer, rows = self.one, []
+        for label, name in (("on threads", "remote"), ("`async`", "async")):
+            trainer.open(Workload(name, concurrency="auto"), "off")
+            rows.append([f"`remote`, {label}", *self._arrived(trainer.run(6.5), 1.5), "", ""])
+        for label, concurrency in (('`concurrency="auto"`', "auto"), ("blocking workers", None)):
+            with service.serving(64, 0.04) as port:
+                trainer.open(Workload("http", concurrency=concurrency, port=port), "model")
+                steps, early = trainer.run(7), service.usage(port)
+                steps, late = steps + trainer.run(2), service.usage(port)
+                most = f"{late.most_in_flight} ({max(early.most_in_flight, late.most_in_flight)})"
+                rows.append([f"HTTP, {label}", *self._arrived(steps, 2), f"{late.share:.0%}", most])
+                trainer.close()
+        head = ["Workload", "Rows a second", "90% of that after", "Workers × concurrency", "Memory"]
+        return table([*head, "Of the server's rate", "In flight (at the peak)"], rows)
+
+    def _arrived(self, steps: Steps, final_s: float) -> list[str]:
+        """The final rate, the end of the first half second at 90% of it, the map's size, and the memory."""
+        times = [at_s for at_s, _ in steps]
+        rate = (len(times) - bisect_left(times, times[-1] - final_s)) / final_s
+        recent = ((at_s, count - bisect_left(times, at_s - 0.5)) for count, at_s in enumerate(times, 1))
+        arrived_s = next(at_s for at_s, count in recent if count >= 0.9 * rate * 0.5)
+        op = self.one.stats().ops[-2]
+        memory = usage.memory_bytes(usage.family(self.one.pool.submit(os.getpid).result()))
+        size = f"{op.num_parallel_workers} × {op.concurrency}"
+        return [f"{rate * BATCH_SIZE:,.0f}", f"{arrived_s:.1f} s", size, f"{memory / 1e6:.0f} MB"]
 
     def guide(self) -> str:
         trainer, rows = self.one, []
@@ -279,7 +308,7 @@ def plot(runs: dict[str, Steps]) -> bytes:
 
 
 def main() -> int:
-    sections = ["arrival", "guide", "workloads", "thrift", "predictions"]
+    sections = ["arrival", "overlap", "guide", "workloads", "thrift", "predictions"]
     parser = argparse.ArgumentParser(prog="bench.py tuner", description=__doc__)
     parser.add_argument("--only", nargs="+", choices=sections, default=sections)
     parser.add_argument("--dry-run", action="store_true", help="print the results, and leave the docs alone")

@@ -6,7 +6,7 @@ import logging
 import os
 import time
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 from unittest.mock import Mock
 
 import numpy as np
@@ -15,6 +15,7 @@ import mdpipe as ds
 from mdpipe._metrics import recorders
 from mdpipe._metrics.window import Window
 
+from . import service, work
 from .catalogue import BATCH_SIZE, Job
 from .consumer import touch_pages
 from .loaders import mindspore_api
@@ -31,6 +32,8 @@ class Workload:
     in_source: bool = False
     epoch_steps: int | None = None
     folder: str = ""
+    concurrency: Literal["auto"] | None = None  # of a map that waits
+    port: int = 0  # of the server that its rows are read from
 
     def __len__(self) -> int:
         return 10**6
@@ -44,7 +47,11 @@ class Workload:
         return (index,)
 
     def dataset(self) -> Any:
-        if not self.wait_s and not self.cpu_s:
+        if self.concurrency or self.port:
+            read = service.client(self.port) if self.port else work.FUNCTIONS[self.name]
+            data = ds.NumpySlicesDataset(np.arange(len(self)), shuffle=False)
+            data = data.map(read, concurrency=self.concurrency).batch(BATCH_SIZE)
+        elif not self.wait_s and not self.cpu_s:
             data = mindspore_api.dataset(ds, Job(self.name, self.folder, "auto"))
         elif self.in_source:
             data = ds.GeneratorDataset(self, ["x"], shuffle=False).batch(BATCH_SIZE)

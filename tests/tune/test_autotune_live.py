@@ -196,11 +196,10 @@ def test_tensorflow_72369_the_choice_is_readable_saved_and_reused(tmp_path, capl
 
 @pytest.mark.slow
 def test_ray_45331_a_validation_run_leaves_the_training_pools_alone():
-    # It needs two workers. Noise can make the tuner undo a cut, so it starts with no more than three.
-    training = opened(numbers(4 * 40).map(waits(0.015), num_parallel_workers=3).batch(4))
+    training = opened(numbers(4 * 40).map(waits(0.015), num_parallel_workers=8).batch(4))
     validation = opened(starving(48, num_parallel_workers=4))
     with training, validation:
-        train_until(training, lambda stats: workers(stats, 0) == 1, 0.05)  # spare workers were given back
+        train_until(training, lambda stats: workers(stats) <= 3, 0.05)  # spare workers were given back
         sizes = set()
         for iterator in (training, validation, training):
             for _ in iterator:

@@ -3,9 +3,11 @@ import random
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import pytest
 from tune_support import MIB, ROOMY, op
 
+import mdpipe as ds
 from mdpipe._tune import saved
 
 NAMES = ["GeneratorOp(ID:4)", "MapOp(ID:3)", "BatchOp(ID:2)"]
@@ -39,7 +41,7 @@ def settings(budget, pipeline=None):
 
 def test_the_layout_is_mindspores_with_a_version():
     written = document()
-    assert written["version"] == 1
+    assert written["version"] == 2
     assert "load_autotune" in written["remark"]
     assert written["summary"][1] == "MapOp(ID:3) num_parallel_workers: 14 prefetch_size: 14"
     root = written["tree"]
@@ -53,6 +55,24 @@ def test_the_sample_of_version_1_loads():
         (14, 14),
         (1, 4),
     ]
+
+
+def test_the_sample_of_version_2_holds_a_tuned_concurrency():
+    sample = SAMPLE.with_name("saved_v2.json")
+    fitted = saved.parse(sample.read_bytes(), sample).match(NAMES).fit(ROOMY)
+    assert [(each.workers, each.concurrency) for each in fitted.values()] == [(1, None), (3, 200), (1, None)]
+    damaged = sample.read_bytes().replace(b'"tuned_concurrency": 200', b'"tuned_concurrency": 0')
+    with pytest.raises(ValueError, match=r"tuned_concurrency. of MapOp"):
+        saved.parse(damaged, sample)
+
+
+def test_a_tuned_concurrency_is_deserialized_as_that_number(tmp_path):
+    (tmp_path / "rows.jsonl").write_text('{"x": 1}\n')
+    cast = ds.transforms.TypeCast(np.float32)
+    tree = ds.serialize(ds.JsonlDataset(str(tmp_path / "rows.jsonl")).map(cast, concurrency="auto"))
+    tuned = [op("MapOp(ID:2)", concurrency=40, may_overlap=True, tunes_concurrency=True)]
+    loaded = ds.deserialize(saved.render({**tree, "name": "MapOp(ID:2)"}, tuned, ROOMY))
+    assert ds.serialize(loaded)["concurrency"] == 40
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32"])
@@ -95,7 +115,7 @@ def test_another_pipeline_is_told_so():
         (SAMPLE.read_bytes()[:200], "not valid JSON"),
         (b"\x80\x04\x95 a pickle", "not valid JSON"),
         (b"[]", "no .version."),
-        (b'{"version": 2}', "version is 2, and this mdpipe reads 1"),
+        (b'{"version": 3}', "version is 3, and this mdpipe reads 1 to 2"),
         (b'{"version": 1}', "no .tree."),
         (b'{"version": 1, "tree": {}}', "names no op"),
         (b'{"version": 1, "tree": {"name": "a", "num_parallel_workers": 0}}', "num_parallel_workers. of a"),

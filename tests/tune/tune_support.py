@@ -1,4 +1,4 @@
-"""Invented windows, and the way to the simulator in scripts/."""
+"""Invented windows, and the way to the simulator and the HTTP server in scripts/."""
 
 import sys
 from pathlib import Path
@@ -6,9 +6,10 @@ from pathlib import Path
 from mdpipe._metrics.window import Budget, OpWindow, Window
 
 sys.path.append(str(Path(__file__).parents[2] / "scripts"))
+from benchmark import service
 from simulation import simulator
 
-__all__ = ["MIB", "ROOMY", "changes", "op", "simulator", "window"]
+__all__ = ["MIB", "ROOMY", "changes", "op", "service", "simulator", "window"]
 
 MIB = 2**20
 ROOMY = Budget(cores=16, memory_bytes=2**34, processes=256)
