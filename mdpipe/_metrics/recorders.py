@@ -10,7 +10,7 @@ from mdpipe._metrics.window import Verdict, Window
 
 
 class Feed(Protocol):
-    """One pipeline's line to one recorder."""
+    """Takes one pipeline's measurements to one recorder."""
 
     def record(
         self, closed_s: float, window: Window, actions: Sequence[Any], verdict: Verdict | None
@@ -21,8 +21,8 @@ class Feed(Protocol):
 
 
 class Recorder(Protocol):
-    def attach(self, captions: dict[str, str], policy: str | None) -> Feed:
-        """A pipeline begins to report. `captions` is by op name; `policy` is None when AutoTune is off."""
+    def attach(self, captions: dict[str, str], policy: str | None, loader: bool = False) -> Feed:
+        """A pipeline begins to report. See `PipelineProfile` for the arguments."""
 
 
 class Reporter(Protocol):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,7 +21,7 @@ class OpStats:
     """How many finished slots may wait in its ring."""
     pids: tuple[int, ...] = ()
     occupancy: float = 0.0
-    """How full its ring was lately, from 0 to 1. Low, behind a full ring, marks the slow op."""
+    """How full its ring was lately, from 0 to 1. The slow op's is low, and its input's is high."""
     cpu_percent: float = 0.0
     """Lately, for each worker. Near 100 it computes; low in a slow op, it waits or lacks a core."""
     shared_bytes: int = 0
@@ -74,7 +75,7 @@ class Stats:
     def as_flat_dict(self, prefix: str = "mdpipe/") -> dict[str, float]:
         """Every figure under one key, for TensorBoard or any logger.
 
-        Keys are such as "mdpipe/wait_s" and "mdpipe/MapOp_3/occupancy". "bad_rows" is a count, and
+        Keys are such as "mdpipe/wait_s" and "mdpipe/MapOp_3/retries". "bad_rows" is a count, and
         "data_bound" is 1 when the bottleneck is the data, else 0.
         """
         flat = _figures(self, prefix)
@@ -87,21 +88,21 @@ class Stats:
         return flat
 
     def _table(self) -> Rows:
-        return [
-            ("op", "workers", "depth", "ring fill", "cpu/worker", "memory", "rows", "restarts"),
-            *(
-                (
-                    *(op.name, str(op.num_parallel_workers), str(op.prefetch_size), f"{op.occupancy:.0%}"),
-                    *(
-                        f"{op.cpu_percent:.0f}%",
-                        show_bytes(op.shared_bytes),
-                        f"{op.rows:,}",
-                        str(op.restarts),
-                    ),
-                )
-                for op in self.ops
-            ),
-        ]
+        columns: dict[str, Callable[[OpStats], object]] = {
+            "op": lambda op: op.name,
+            "workers": lambda op: op.num_parallel_workers,
+            "depth": lambda op: op.prefetch_size,
+            "ring fill": lambda op: f"{op.occupancy:.0%}",
+            "cpu/worker": lambda op: f"{op.cpu_percent:.0f}%",
+            "memory": lambda op: show_bytes(op.shared_bytes),
+            "rows": lambda op: f"{op.rows:,}",
+            "restarts": lambda op: op.restarts,
+        }
+        if any(op.concurrency > 1 for op in self.ops):
+            columns["concurrency"] = lambda op: op.concurrency
+        if any(op.retries for op in self.ops):
+            columns["retries"] = lambda op: f"{op.retries:,}"
+        return [list(columns), *([str(cell(op)) for cell in columns.values()] for op in self.ops)]
 
     def _summary(self) -> str:
         return (

@@ -15,6 +15,10 @@ def show_bytes(count: float) -> str:
     return f"{count / 2**10:.1f} KiB"
 
 
+def show_seconds(seconds: float) -> str:
+    return f"{seconds:,.1f} s" if seconds >= 0.9995 else f"{1000 * seconds:.3g} ms"
+
+
 def printable(text: str) -> str:
     """With escapes for what would move a terminal's cursor or cannot be encoded."""
     return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)

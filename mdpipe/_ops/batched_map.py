@@ -13,6 +13,7 @@ from mdpipe._ops.context import TaskContext, as_row
 from mdpipe._ops.keys import INDEX
 from mdpipe._ops.op import Op
 from mdpipe._ops.rowwise import describe_function, input_columns, split_groups
+from mdpipe._ops.timing import PartTimer, distinct, timed
 from mdpipe._plan.errors import Fatal
 from mdpipe._plan.traits import Traits
 from mdpipe._schedule.groups import Groups
@@ -56,11 +57,22 @@ class BatchedMapOp(Op):
     def _seeder(self) -> Seeder:
         return Seeder(self.operations)
 
+    def function_names(self) -> tuple[str, ...]:
+        return distinct([describe_function(each) for each in self.operations])
+
+    @cached_property
+    def _timer(self) -> PartTimer:
+        return PartTimer(len(self.operations))
+
     def run(self, task: TaskContext) -> None:
+        with self._timer.sampling(task):
+            self._run_groups(task)
+
+    def _run_groups(self, task: TaskContext) -> None:
         groups = list(split_groups(task.rows(), task.node.traits.group))
         goods = ([row_batch for row_batch in group if row_batch.names] for group in groups)
         calls = (self._arguments(task, good) for good in goods if good)
-        task.run_ahead(in_order(self.operations), calls, self._seeder)
+        task.run_ahead(in_order(timed(task, self.operations)), calls, self._seeder)
         for group in groups:
             good = [row_batch for row_batch in group if row_batch.names]
             try:
@@ -90,7 +102,7 @@ class BatchedMapOp(Op):
         task.at = row_batches[0].keys()[0].tolist()
         lists, key, index = self._arguments(task, row_batches)
         task.enter(key, index, self._seeder)
-        result = task.call(in_order(self.operations), lists, self._seeder)
+        result = task.call(in_order(timed(task, self.operations)), lists, self._seeder)
         results = as_row(result if isinstance(result, tuple) else (result,), outputs)
         if any(not hasattr(values, "__len__") or len(values) != rows for values in results):
             raise Fatal(f"a batched function must return one value for each of its {rows} rows")

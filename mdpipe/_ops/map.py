@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from itertools import groupby
+from itertools import accumulate, groupby
 from typing import Any
 
 import numpy as np
@@ -17,6 +17,7 @@ from mdpipe._kernels import Chain, compile_chain, flatten, is_builtin
 from mdpipe._ops.context import Partial, TaskContext, as_row
 from mdpipe._ops.keys import HASH
 from mdpipe._ops.rowwise import RowOp, describe_function, input_columns
+from mdpipe._ops.timing import PartTimer, distinct, timed
 from mdpipe._plan.traits import Traits
 from mdpipe._schedule.groups import Groups
 from mdpipe._seeding.draws import Draws
@@ -50,6 +51,23 @@ class MapOp(RowOp):
     def user_code(self) -> list[Any]:
         return [each for each in flatten(self.operations) if not is_builtin(each)]
 
+    def function_names(self) -> tuple[str, ...]:
+        """Each of the user's functions. Built-in transforms that are compiled together are one part."""
+        names: list[str] = []
+        for builtin, run in groupby(flatten(self.operations), is_builtin):
+            found = [type(each).__name__ if builtin else describe_function(each) for each in run]
+            names += ["+".join(found)] if builtin else found
+        return distinct(names) if self.user_code() else ()
+
+    @cached_property
+    def _first_parts(self) -> list[int]:
+        """Each segment's place in `function_names`, and then their number."""
+        return [0, *accumulate(1 if isinstance(each, Chain) else len(each) for each in self._segments)]
+
+    @cached_property
+    def _timer(self) -> PartTimer:
+        return PartTimer(self._first_parts[-1])
+
     @cached_property
     def _segments(self) -> list[Chain | list[Any]]:
         """Runs of built-in transforms, compiled, and runs of the user's functions."""
@@ -66,6 +84,10 @@ class MapOp(RowOp):
             if isinstance(segment, Chain):
                 segment.prepare()
         super().prepare()
+
+    def run(self, task: TaskContext) -> None:
+        with self._timer.sampling(task):
+            super().run(task)
 
     def run_rows(self, task: TaskContext, row_batch: RowBatch) -> None:
         inputs = self.inputs or row_batch.names[:1]
@@ -91,15 +113,19 @@ class MapOp(RowOp):
         """Take rows from the front of `columns` through the segment of this number, and all later ones."""
         segment, outputs = self._segments[number], self.outputs or inputs
         last = number == len(self._segments) - 1
-        called = number > min(self._seeder, default=number)  # stopping would waste a user's function's calls
+        # Once a user's function has made these rows, stopping early would mean calling it on them again.
+        called = number > min(self._seeder, default=number)
+        parts = [_run_chain] if isinstance(segment, Chain) else segment
+        parts_timed = timed(task, parts, self._first_parts[number])
         while True:
             keys, before, bad = row_batch.keys(), task.units, len(task.bad)
             if isinstance(segment, Chain):
-                done = _run_chain(task, segment, columns, keys, task.allocate if last else np.empty, number)
+                allocate = task.allocate if last else np.empty
+                done = parts_timed[0](task, segment, columns, keys, allocate, number)
             else:
                 deadline, task.deadline = task.deadline, math.inf if called else task.deadline
                 names = outputs if last else None
-                done = _run_functions(task, segment, self._seeder[number], columns, keys, names, number)
+                done = _run_functions(task, parts_timed, self._seeder[number], columns, keys, names, number)
                 task.deadline = deadline
             if done.rows and last:
                 as_row(tuple(done.columns), outputs)
@@ -138,7 +164,7 @@ def _run_chain(
 
 def _run_functions(
     task: TaskContext,
-    functions: list[Any],
+    functions: Sequence[Any],
     seeder: Seeder,
     columns: list[Column],
     keys: NDArray[np.uint64],
@@ -147,7 +173,7 @@ def _run_functions(
 ) -> Partial:
     """Without `outputs`, built-ins follow, and the first result shows how many values they get."""
     call = in_order(functions)
-    # What an earlier segment made is this job's own, and needs no second copy.
+    # What an earlier segment made is this task's own, and needs no second copy.
     own = salt > 0 and all(isinstance(c, Dense) and c.array.flags.writeable for c in columns)
     own = own and not task.may_redo(seeder, len(keys))
 

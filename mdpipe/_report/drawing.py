@@ -2,29 +2,32 @@
 
 from __future__ import annotations
 
-from mdpipe._metrics.text import markup
-from mdpipe._metrics.window import OpWindow, Window
+from mdpipe._metrics.text import markup, show_seconds
+from mdpipe._metrics.window import Window
 from mdpipe._report.profile import PipelineProfile
-from mdpipe._tune import gauges
+from mdpipe._tune import findings, gauges
+from mdpipe._tune.costs import Costs, OpCost
 
 COLOURS = 8  # --line0 and on, in report.css
 _MAX_NESTING = 32
 
 
-def render(pipeline: PipelineProfile, window: Window) -> str:
-    ops = {op.name: op for op in window.ops}
+def render(pipeline: PipelineProfile, costs: Costs) -> str:
+    window, ops = costs.window, {cost.op.name: cost for cost in costs.ops}
     colours = {name: at % COLOURS for at, name in enumerate(ops)}
     verdict = pipeline.verdict
 
-    def box(op: OpWindow) -> str:
-        marked = verdict is not None and verdict.op == op.name
-        return _op_box(op, window, pipeline.captions[op.name], colours[op.name], marked)
+    def box(cost: OpCost) -> str:
+        name = cost.op.name
+        marked = verdict is not None and verdict.op == name
+        unit = "batch" if pipeline.loader or cost.op.batches else "row"
+        return _op_box(cost, window, pipeline.captions[name], unit, colours[name], marked)
 
     def chain(inputs: tuple[str, ...], nesting: int) -> str:
         boxes = []
         while len(inputs) == 1:
             boxes.append(box(ops[inputs[0]]))
-            inputs = ops[inputs[0]].inputs
+            inputs = ops[inputs[0]].op.inputs
         if inputs and nesting < _MAX_NESTING:
             branches = "".join(f'<div class="chain">{chain((name,), nesting + 1)}</div>' for name in inputs)
             boxes.append(f'<div class="branches">{branches}</div>')
@@ -35,18 +38,17 @@ def render(pipeline: PipelineProfile, window: Window) -> str:
     return f'<div class="chain">{chain(tuple(name for name in ops if name not in read), 0)}{trainer}</div>'
 
 
-def _op_box(op: OpWindow, window: Window, caption: str, colour: int, marked: bool) -> str:
+def _op_box(cost: OpCost, window: Window, caption: str, unit: str, colour: int, marked: bool) -> str:
+    op = cost.op
     where = "remote " if op.remote else ""
     pool = f"<b>{op.workers}</b> {where}worker{'s' * (op.workers != 1)}{', by nature' * op.sequential}"
-    cost = f", {1000 * op.busy_s / op.rows:,.3g} ms a row" if op.rows else ""
-    if op.rows and op.busy_s >= op.rows:
-        cost = f", {op.busy_s / op.rows:,.1f} s a row"
-    busy = gauges.ratio(op.busy_s, window.duration_s * op.workers)
+    overlap = f", concurrency <b>{op.concurrency}</b>" if op.may_overlap else ""
+    time = f", {show_seconds(findings.row_s(cost))} a {unit}" if findings.row_s(cost) else ""
     return _box(
         f'<i style="background: var(--line{colour})"></i>{markup(op.name)}',
         caption,
-        pool + cost,
-        {"Busy": busy, "CPU": gauges.worker_cpu(op, window), "Ring fill": gauges.output_utilization(op)},
+        pool + overlap + time,
+        {"Busy": cost.load, "CPU": gauges.worker_cpu(op, window), "Ring fill": gauges.output_utilization(op)},
         marked,
     )
 

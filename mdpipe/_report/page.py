@@ -5,17 +5,22 @@ from __future__ import annotations
 import base64
 import hashlib
 import json
+import math
+from dataclasses import replace
 from importlib import resources
 from typing import Any
 
 from mdpipe._metrics.text import html_table, markup, show_bytes
-from mdpipe._metrics.window import Window, merge
+from mdpipe._metrics.window import Budget, Window, merge
 from mdpipe._report import drawing, series
 from mdpipe._report.profile import PipelineProfile, Profile
-from mdpipe._tune import gauges
-from mdpipe._tune.actions import DEPTH, WORKERS
+from mdpipe._tune import explain, findings, gauges
+from mdpipe._tune.actions import CONCURRENCY, DEPTH, WORKERS
+from mdpipe._tune.costs import Costs, measure
+from mdpipe._tune.voice import Voice, loader_arguments
 
 _MAX_POINTS = 160
+_LOADER_SETTINGS: dict[str, str] = {WORKERS: "num_workers", DEPTH: "batches kept ready"}
 _EMPTY = (
     '<section><div class="verdict"><h1>Nothing was recorded</h1><p>No pipeline was read inside the '
     "profiler's block. Debug mode measures nothing.</p></div></section>"
@@ -62,22 +67,26 @@ def _asset(name: str) -> str:
 
 
 def _name(number: int, pipeline: PipelineProfile) -> str:
-    return f"PipelineProfile {number}: {next(iter(pipeline.captions))}"
+    return f"Pipeline {number}: {next(iter(pipeline.captions))}"
 
 
 def _section(number: int, pipeline: PipelineProfile, named: bool) -> str:
     whole = pipeline.whole()
     judged = pipeline.verdict.window if pipeline.verdict else whole
+    costs = measure(judged, whole, pipeline.verdict.budget if pipeline.verdict else Budget(math.inf, 0, 0))
+    notes = findings.notes(costs, whole.ops, Voice(loader=pipeline.loader))
+    listed = "".join(f"<li>{markup(note)}</li>" for note in notes)
     name = f'<p class="name">{markup(_name(number, pipeline))}</p>' * named
     basis = f"Over {judged.steps:,} {'steady steps near the end' if pipeline.verdict else 'steps'}."
     data = json.dumps(_chart_data(pipeline), separators=(",", ":")).replace("<", "\\u003c")
     return f"""
 <section id="pipeline-{number}">{name}
 {_verdict(pipeline)}
-{_figures(pipeline, whole, judged)}
+{_figures(pipeline, whole, costs)}
 <h2>The pipeline <small>{basis} The slow op has a full ring before it
 and an empty one of its own.</small></h2>
-{drawing.render(pipeline, judged)}
+{drawing.render(pipeline, costs)}
+<ul class="notes">{listed}</ul>
 <h2>Over time <small>{"Dashed lines are the tuner's decisions. " * bool(pipeline.decisions)}Drag to zoom,
 and double-click to zoom out.</small></h2>
 <div class="charts"><script type="application/json">{data}</script></div>
@@ -94,17 +103,17 @@ def _verdict(pipeline: PipelineProfile) -> str:
         side, headline, rest = "", "No verdict", "too few steps were measured."
     else:
         side = "network" if verdict.op is None else "data"
-        headline, _, rest = verdict.text.partition(": ")
+        headline = explain.NETWORK_BOUND if verdict.op is None else explain.DATA_BOUND
+        rest = verdict.text.removeprefix(f"{headline}: ")
     detail = markup(rest[:1].upper() + rest[1:])
     return f'<div class="verdict {side}"><h1>{markup(headline)}</h1><p>{detail}</p></div>'
 
 
-def _figures(pipeline: PipelineProfile, whole: Window, judged: Window) -> str:
+def _figures(pipeline: PipelineProfile, whole: Window, costs: Costs) -> str:
+    judged = costs.window
     before = _untuned(pipeline) if pipeline.decisions else None
     budget = pipeline.verdict and pipeline.verdict.budget
-    cpu_s = (
-        judged.trainer_cpu_s + judged.supervisor_cpu_s + sum(op.cpu_s for op in judged.ops if not op.remote)
-    )
+    others = "; other programs have the rest" if budget and findings.crowded_out(costs, budget) else ""
     remote = gauges.ratio(sum(op.cpu_s for op in judged.ops if op.remote), judged.duration_s)
     peak = max(gauges.held_bytes(sample.window) for sample in pipeline.samples)
     runs = f", {pipeline.runs:,} runs" * (pipeline.runs > 1)
@@ -117,8 +126,10 @@ def _figures(pipeline: PipelineProfile, whole: Window, judged: Window) -> str:
         ),
         (
             "Cores used",
-            f"{gauges.ratio(cpu_s, judged.duration_s):.1f}",
-            (f"of {budget.cores:.3g}" if budget else "") + f", and {remote:.1f} remote" * bool(remote),
+            f"{costs.cores_used:.1f}",
+            (f"of {budget.cores:.3g}" if budget else "")
+            + f", and {remote:.1f} remote" * bool(remote)
+            + others,
         ),
         ("Peak memory", show_bytes(peak), f"of {show_bytes(budget.memory_bytes)}" if budget else ""),
         ("Steps", f"{whole.steps:,}", f"in {_clock(whole.duration_s)}{runs}"),
@@ -160,7 +171,7 @@ def _chart_data(pipeline: PipelineProfile) -> dict[str, Any]:
             times += [sample.end_s] * (2 if following else 1)
             windows += [sample.window, None] if following else [sample.window]
     charts = []
-    for chart in series.CHARTS:
+    for chart in series.charts(pipeline.whole()):
         measured = [chart.measure(window) if window else {} for window in windows]
         lines = [
             {"name": name, "values": [_short(each.get(name)) for each in measured]} for name in measured[0]
@@ -180,7 +191,8 @@ def _short(value: float | None) -> float | None:
 
 def _decisions(pipeline: PipelineProfile) -> str:
     if pipeline.policy is None:
-        return "<p>AutoTune was off. <code>ds.config.set_enable_autotune(True)</code> turns it on.</p>"
+        switch = 'num_workers="auto"' if pipeline.loader else "ds.config.set_enable_autotune(True)"
+        return f"<p>AutoTune was off. <code>{switch}</code> turns it on.</p>"
     if not pipeline.decisions:
         return f"<p>AutoTune was on, with the {markup(pipeline.policy)} policy, and changed nothing.</p>"
     rows = [
@@ -188,7 +200,7 @@ def _decisions(pipeline: PipelineProfile) -> str:
             _clock(each.time_s),
             str(each.epoch + 1),
             each.op,
-            each.setting,
+            _LOADER_SETTINGS.get(each.setting, each.setting) if pipeline.loader else each.setting,
             f"{each.old} → {each.new}",
             each.reason,
         )
@@ -200,17 +212,25 @@ def _decisions(pipeline: PipelineProfile) -> str:
 
 
 def _settings(pipeline: PipelineProfile) -> str:
-    verdict, final = pipeline.verdict, pipeline.final_settings()
-    sizes = tuple((name, final[name, WORKERS], final[name, DEPTH]) for name in pipeline.captions)
+    verdict, ops = pipeline.verdict, pipeline.final_ops()
     origin = "Where AutoTune ended." if pipeline.policy else "What this run used."
-    if pipeline.policy is None and verdict and verdict.op and verdict.advice != sizes:
-        sizes, origin = verdict.advice, "Predicted from this run's costs, and not tried."
-    code = "\n".join(
-        markup(f"iterator.resize({json.dumps(name)}, {WORKERS}={workers}, {DEPTH}={depth})")
-        for name, workers, depth in sizes
-    )
-    return (
-        f"<p>{origin} Run these lines on a new iterator, or give each op its <code>{WORKERS}</code> and call "
-        f"<code>ds.config.set_prefetch_size({max(depth for _, _, depth in sizes)})</code>.</p>"
-        f'<div class="settings"><pre>{code}</pre></div>'
-    )
+    if pipeline.policy is None and verdict and verdict.op:
+        sizes = zip(ops, verdict.advice)
+        advised = tuple(replace(op, workers=workers, depth=depth) for op, (_, workers, depth) in sizes)
+        if advised != ops:
+            ops, origin = advised, "Predicted from this run's costs, and not tried."
+    if pipeline.loader:
+        how, lines = "Give these arguments to the <code>DataLoader</code>.", [loader_arguments(ops)]
+    else:
+        overlap = f" and <code>{CONCURRENCY}</code>," if any(op.may_overlap for op in ops) else ""
+        how = (
+            f"Run these lines on a new iterator, or give each op its <code>{WORKERS}</code>{overlap} and "
+            f"call <code>ds.config.set_prefetch_size({max(op.depth for op in ops)})</code>."
+        )
+        lines = [
+            f"iterator.resize({json.dumps(op.name)}, {WORKERS}={op.workers}, {DEPTH}={op.depth}"
+            + (f", {CONCURRENCY}={op.concurrency})" if op.may_overlap else ")")
+            for op in ops
+        ]
+    code = "\n".join(map(markup, lines))
+    return f'<p>{origin} {how}</p><div class="settings"><pre>{code}</pre></div>'

@@ -6,16 +6,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
 
-from mdpipe._metrics.window import Verdict, Window, merge
-from mdpipe._tune.actions import DEPTH, WORKERS, Settings
-from mdpipe._tune.evidence import settings_of
+from mdpipe._metrics.window import OpWindow, Verdict, Window, merge
+from mdpipe._tune.actions import CONCURRENCY, DEPTH, WORKERS
 
-_CHANGE_WEIGHT = 8  # a change of settings stays sharp until its neighbours are this much coarser
+_CHANGE_WEIGHT = 8  # samples with different settings are merged only when others span this much more
 
 
 @dataclass(frozen=True)
 class Sample:
-    """A window on the profile's clock. Once merged it may span a gap, so it can end later than it lasts."""
+    """A window on the profile's clock. A merged one may span a gap, so its end is stored apart."""
 
     end_s: float
     window: Window
@@ -43,17 +42,27 @@ class PipelineProfile:
     decisions_dropped: int = 0
     verdict: Verdict | None = None
     runs: int = 1
+    loader: bool = False  # it served a DataLoader
 
     def whole(self) -> Window:
         return merge([sample.window for sample in self.samples])
 
-    def final_settings(self) -> Settings:
+    def final_ops(self) -> tuple[OpWindow, ...]:
+        """The ops with the settings that they ended with."""
         last = self.samples[-1]
-        settings = settings_of(last.window)
+        changed = {}
         for decision in self.decisions:
             if decision.time_s >= last.end_s:  # made as the last window closed, so no window shows it
-                settings[decision.op, WORKERS if decision.setting == WORKERS else DEPTH] = decision.new
-        return settings
+                changed[decision.op, decision.setting] = decision.new
+        return tuple(
+            replace(
+                op,
+                workers=changed.get((op.name, WORKERS), op.workers),
+                depth=changed.get((op.name, DEPTH), op.depth),
+                concurrency=changed.get((op.name, CONCURRENCY), op.concurrency),
+            )
+            for op in last.window.ops
+        )
 
 
 @dataclass(frozen=True)
@@ -94,7 +103,7 @@ def thinned(samples: Sequence[Sample], most: int) -> list[Sample]:
 
 def _merge_cost(first: Sample, second: Sample) -> float:
     changed = any(
-        (one.workers, one.depth) != (other.workers, other.depth)
+        (one.workers, one.depth, one.concurrency) != (other.workers, other.depth, other.concurrency)
         for one, other in zip(first.window.ops, second.window.ops)
     )
     return (second.end_s - first.window.start_s) * (_CHANGE_WEIGHT if changed else 1)

@@ -17,7 +17,7 @@ from mdpipe._runtime.log import log
 from mdpipe._tune.actions import Action
 
 MAX_SAMPLES = 400  # for each pipeline
-MAX_DECISIONS = 2000  # beyond it the middle ones go: the first show the climb, the last the present
+MAX_DECISIONS = 2000  # beyond it, those from the middle of the run are dropped
 MAX_PIPELINES = 16
 SAVE_EVERY_S = 60.0
 
@@ -26,6 +26,7 @@ SAVE_EVERY_S = 60.0
 class _Track:
     captions: dict[str, str]
     policy: str | None
+    loader: bool
     samples: list[Sample] = field(default_factory=list)
     decisions: list[Decision] = field(default_factory=list)
     decisions_dropped: int = 0
@@ -49,7 +50,7 @@ class _Track:
 
     def frozen(self) -> PipelineProfile:
         kept = tuple(self.samples), tuple(self.decisions), self.decisions_dropped
-        return PipelineProfile(self.captions, self.policy, *kept, self.verdict, self.runs)
+        return PipelineProfile(self.captions, self.policy, *kept, self.verdict, self.runs, self.loader)
 
 
 @dataclass
@@ -79,7 +80,7 @@ class Recording:
         self._dropped = 0
         self._warned: set[str] = set()
 
-    def attach(self, captions: dict[str, str], policy: str | None) -> recorders.Feed:
+    def attach(self, captions: dict[str, str], policy: str | None, loader: bool = False) -> recorders.Feed:
         with self.lock:
             if policy is not None:
                 self._warn(
@@ -95,7 +96,7 @@ class Recording:
                         f"A profile holds {MAX_PIPELINES} different pipelines; later ones are left out"
                     )
                     return _RecordingFeed(self, None)
-                track, feed = _Track(captions, policy), _RecordingFeed(self, None)
+                track, feed = _Track(captions, policy, loader), _RecordingFeed(self, None)
                 self._tracks.append((track, feed))
             feed.track = track
             track.runs += 1

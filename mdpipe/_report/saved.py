@@ -12,7 +12,9 @@ from typing import Any, get_args, get_origin, get_type_hints
 from mdpipe._report.profile import PipelineProfile, Profile
 
 FORMAT = "mdpipe-profile"
-VERSION = 1
+VERSION = 2
+# Version 2 only added fields. Their defaults are true of every older run, so version 1 is read as it is.
+_READABLE = (1, VERSION)
 MAX_FILE_BYTES = 128 * 2**20
 _MAX_NUMBER = 2**63
 _hints = cache(get_type_hints)
@@ -54,8 +56,8 @@ def _parse(content: bytes) -> Profile:
     if not isinstance(document, dict) or document.get("format") != FORMAT:
         is_trace = isinstance(document, dict) and "traceEvents" in document
         raise ValueError("it is a trace, for Perfetto" if is_trace else f'it has no "format": "{FORMAT}"')
-    if document.get("version") != VERSION:
-        raise ValueError(f"its version is {document.get('version')!r:.40}, and this mdpipe reads {VERSION}")
+    if (version := document.get("version")) not in _READABLE:
+        raise ValueError(f"its version is {version!r:.40}, and this mdpipe reads up to {VERSION}")
     profile: Profile = _typed(Profile, document, "the file")
     for at, pipeline in enumerate(profile.pipelines):
         _check(pipeline, f"pipelines[{at}]")
@@ -76,7 +78,7 @@ def _typed(kind: Any, value: Any, where: str) -> Any:
     elif is_dataclass(kind) and isinstance(value, dict):
         return _record(kind, value, where)
     elif kind in (int, float):
-        if type(value) in (int, kind) and abs(value) < _MAX_NUMBER:  # which NaN is not
+        if type(value) in (int, kind) and abs(value) < _MAX_NUMBER:  # false for NaN too
             return round(value, 6)
     elif type(value) is kind:
         return value
@@ -105,8 +107,14 @@ def _check(pipeline: PipelineProfile, where: str) -> None:
         for op in window.ops:
             if not unread.issuperset(op.inputs) or len(set(op.inputs)) != len(op.inputs):
                 raise ValueError(f"the ops of {where} do not form a tree, sources first")
+            if min(op.workers, op.depth, op.concurrency) < 1:
+                raise ValueError(f"{where} has an op with a size below 1")
             unread = unread.difference(op.inputs) | {op.name}
     if verdict and [name for name, _, _ in verdict.advice] != names:
         raise ValueError(f"{where} has advice for other ops than its captions")
     if not all(decision.op in names for decision in pipeline.decisions):
         raise ValueError(f"{where} has a decision on an op that it lacks")
+    sizes = [each.new for each in pipeline.decisions]
+    sizes += [size for _, *advised in (verdict.advice if verdict else ()) for size in advised]
+    if min(sizes, default=1) < 1:
+        raise ValueError(f"{where} has a decision or advice with a size below 1")

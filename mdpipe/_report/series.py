@@ -11,7 +11,7 @@ from mdpipe._tune import gauges
 from mdpipe._tune.evidence import settings_of
 
 _MIB = 2**20
-_SMOOTH_STEPS = 16  # a window's steps are a whole number, so a few make a step time of noise
+_SMOOTH_STEPS = 16  # a step time over fewer steps is noisy, since windows count whole steps
 _LEAST_POINTS = 40
 _LEAST_S = 0.02
 _GAP_S = 0.05
@@ -38,7 +38,7 @@ def _by_op(measure: Callable[[OpWindow, Window], float]) -> Callable[[Window], d
     return lambda window: {op.name: measure(op, window) for op in window.ops}
 
 
-CHARTS = (
+_CHARTS = (
     Chart("Step time", "ms", _step_time),
     Chart("Workers", "", _by_op(lambda op, window: op.workers), whole=True),
     Chart("Ring occupancy", "%", _by_op(lambda op, window: 100 * gauges.output_utilization(op))),
@@ -46,6 +46,32 @@ CHARTS = (
     Chart("CPU", "cores", _by_op(lambda op, window: gauges.ratio(op.cpu_s, window.duration_s))),
     Chart("Memory", "MiB", _memory),
 )
+
+
+def _in_flight(window: Window) -> dict[str, float | None]:
+    return {op.name: gauges.ratio(op.in_flight_s, window.duration_s) for op in window.ops if op.may_overlap}
+
+
+def _concurrency(window: Window) -> dict[str, float | None]:
+    return {op.name: op.concurrency for op in window.ops if op.may_overlap}
+
+
+def charts(whole: Window) -> list[Chart]:
+    """Those that apply to a pipeline, given its whole run."""
+    found = list(_CHARTS)
+    if any(op.may_overlap for op in whole.ops):
+        found += [
+            Chart("Concurrency", "", _concurrency, whole=True),
+            Chart("Calls in flight", "", _in_flight),
+        ]
+    if retried := [op.name for op in whole.ops if op.retries]:
+
+        def retries(window: Window) -> dict[str, float | None]:
+            ops = (op for op in window.ops if op.name in retried)
+            return {op.name: gauges.ratio(op.retries, window.duration_s) for op in ops}
+
+        found.append(Chart("Retries", "a second", retries))
+    return found
 
 
 def has_gap(first: Sample, second: Sample) -> bool:

@@ -18,7 +18,7 @@ def render(profile: Profile) -> str:
     events: list[Event] = []
     for number, pipeline in enumerate(profile.pipelines, 1):
         pid = _RANK_PIDS * (profile.rank or 0) + number
-        title = f"PipelineProfile {number}" + ("" if profile.rank is None else f" of rank {profile.rank}")
+        title = f"Pipeline {number}" + ("" if profile.rank is None else f" of rank {profile.rank}")
         events.append({"ph": "M", "name": "process_name", "pid": pid, "args": {"name": title}})
         events += [{"pid": pid, **event} for event in _events(pipeline, pid * 10_000)]
     other = {"version": 1, "started": profile.started, "mdpipe_version": profile.mdpipe_version}
@@ -33,12 +33,13 @@ def _events(pipeline: PipelineProfile, first_tid: int) -> Iterator[Event]:
     tids = {name: tid for tid, name in enumerate(["AutoTune", "Trainer", *pipeline.captions], first_tid)}
     for name, tid in tids.items():
         yield {"ph": "M", "name": "thread_name", "tid": tid, "args": {"name": name}}
+    charts = series.charts(pipeline.whole())
     for sample in series.points(pipeline.samples, len(pipeline.samples)):
         start = _us(sample.window.start_s)
         for thread, name, figures in _spans(sample):
             span = {"ts": start, "dur": _us(sample.end_s) - start, "tid": tids[thread]}
             yield {"ph": "X", "name": name, "args": figures, **span}
-        for chart in series.CHARTS:
+        for chart in charts:
             measured = chart.measure(sample.window).items()
             if values := {name: round(value, 3) for name, value in measured if value is not None}:
                 name = f"{chart.title} ({chart.unit})" if chart.unit else chart.title
@@ -60,4 +61,7 @@ def _spans(sample: Sample) -> Iterator[tuple[str, str, dict[str, int]]]:
     for op in window.ops:
         if op.chunks:
             busy = min(1.0, gauges.ratio(op.busy_s, window.duration_s * op.workers))
-            yield op.name, f"busy {busy:.0%}", {"rows": op.rows, "chunks": op.chunks, "workers": op.workers}
+            figures = {"rows": op.rows, "chunks": op.chunks, "workers": op.workers}
+            if op.may_overlap or op.calls:
+                figures |= {"concurrency": op.concurrency, "calls": op.calls, "retries": op.retries}
+            yield op.name, f"busy {busy:.0%}", figures

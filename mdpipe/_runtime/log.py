@@ -11,6 +11,7 @@ from contextlib import suppress
 from mdpipe._runtime import ranks
 
 logger = logging.getLogger("mdpipe")
+_said_once: set[str] = set()
 
 _LEVELS = {"debug": logging.DEBUG, "info": logging.INFO, "warning": logging.WARNING, "error": logging.ERROR}
 
@@ -22,8 +23,15 @@ def asked_level() -> int | None:
     return _LEVELS.get(name)
 
 
-def log(level: int, text: str, final: bool = False) -> None:
-    """A `final` line reaches stderr even where no logging is configured."""
+def log(level: int, text: str, final: bool = False, once: bool = False) -> None:
+    """A `final` line reaches stderr even where no logging is configured.
+
+    A final warning is advice. A job starts many pipelines that would give the same, so it is given `once`.
+    """
+    if once or (final and level == logging.WARNING):
+        if text in _said_once:
+            return
+        _said_once.add(text)
     if (launch := ranks.detect()) is not None and launch.world_size > 1:
         text = f"[rank {launch.rank}] {text}"
     asked, configured = asked_level(), logger.hasHandlers()
@@ -39,7 +47,7 @@ def _to_stderr(line: str) -> None:
     with suppress(OSError, ValueError):  # a broken pipe, or closed
         if sys.__stderr__ is not None and stream is sys.__stderr__:
             stream.flush()
-            # Past the buffer: a line left in it would make the exit status 120.
+            # Unbuffered: if stderr is broken, a line left in its buffer makes Python exit with status 120.
             os.write(stream.fileno(), line.encode(stream.encoding, "backslashreplace"))
         else:
             stream.write(line)

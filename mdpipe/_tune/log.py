@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from logging import INFO
 
 from mdpipe._metrics.window import OpWindow, Window
-from mdpipe._tune import gauges
-from mdpipe._tune.actions import DEPTH, WORKERS, Action, Line
+from mdpipe._tune import findings, gauges
+from mdpipe._tune.actions import CONCURRENCY, DEPTH, WORKERS, Action, Line
+from mdpipe._tune.voice import Voice, loader_arguments, prefetch_factor
 
 
 def epoch_lines(epoch: Window, run: Window) -> list[Line]:
@@ -46,29 +48,62 @@ def data_bound_lines(window: Window, level: int) -> list[Line]:
     return [Line(level, text) for text in texts]
 
 
-def change_line(action: Action, level: int) -> Line:
-    return Line(
-        level,
-        f"{action.op} {action.setting}: old value {action.old}, new value {action.new}: {action.reason}",
-    )
+def change_lines(actions: Sequence[Action], ops: Sequence[OpWindow], level: int, voice: Voice) -> list[Line]:
+    """`ops` have the settings from before the actions."""
+    lines = []
+    for action in actions:
+        setting, old, new = _for_loader(action, actions, ops) if voice.loader else _as_given(action)
+        lines.append(Line(level, f"{action.op} {setting}: old value {old}, new value {new}: {action.reason}"))
+    return lines
+
+
+def _as_given(action: Action) -> tuple[str, int, int]:
+    return action.setting, action.old, action.new
+
+
+def _for_loader(action: Action, actions: Sequence[Action], ops: Sequence[OpWindow]) -> tuple[str, int, int]:
+    if action.setting != DEPTH:
+        return "num_workers" if action.setting == WORKERS else action.setting, action.old, action.new
+    op = next((op for op in ops if op.name == action.op), None)
+    if op is not None:
+        workers = next((a.new for a in actions if (a.op, a.setting) == (op.name, WORKERS)), op.workers)
+        old = prefetch_factor(replace(op, depth=action.old))
+        new = prefetch_factor(replace(op, depth=action.new, workers=workers))
+        if old != new:
+            return "prefetch_factor", old, new
+    return "batches kept ready", action.old, action.new  # prefetch_factor is too coarse to show it
 
 
 def summary(ops: Sequence[OpWindow]) -> list[str]:
-    return [f"{op.name} {WORKERS}: {op.workers} {DEPTH}: {op.depth}" for op in ops]
+    return [
+        f"{op.name} {WORKERS}: {op.workers} {DEPTH}: {op.depth}"
+        + (f" {CONCURRENCY}: {op.concurrency}" if op.may_overlap else "")
+        for op in ops
+    ]
 
 
-def final_lines(ops: Sequence[OpWindow]) -> list[Line]:
+def final_lines(ops: Sequence[OpWindow], voice: Voice) -> list[Line]:
+    if voice.loader:
+        held = gauges.show_bytes(sum(gauges.op_bytes(op, op.workers, op.depth) for op in ops))
+        texts = [f"The DataLoader ended with {loader_arguments(ops)}, which takes up to {held} of memory."]
+    else:
+        texts = _tree_and_advice(ops)
+    texts += [findings.retries(op, voice) for op in ops if op.retries]
+    return [Line(INFO, text, final=True) for text in texts]
+
+
+def _tree_and_advice(ops: Sequence[OpWindow]) -> list[str]:
+    own = f"{WORKERS} and {CONCURRENCY}," if any(op.may_overlap for op in ops) else WORKERS
     workers, depth = max(op.workers for op in ops), max(op.depth for op in ops)
     tuned = sum(gauges.op_bytes(op, op.workers, op.depth) for op in ops)
     per_op = sum(gauges.op_bytes(op, op.workers, depth) for op in ops)
     for_all = sum(gauges.op_bytes(op, 1 if op.sequential else workers, depth) for op in ops)
-    texts = [
+    return [
         "The final tree, source first:",
         *summary(ops),
-        f"To reuse it, give each op its {WORKERS} and call ds.config.set_prefetch_size({depth}), "
+        f"To reuse it, give each op its {own} and call ds.config.set_prefetch_size({depth}), "
         f"which takes up to {gauges.show_bytes(per_op)} of memory; "
         f"with ds.config.set_num_parallel_workers({workers}) for all ops, {gauges.show_bytes(for_all)}.",
         "Or save it with ds.config.set_enable_autotune(True, filepath_prefix) and start from it with "
         f"ds.config.load_autotune(path), which takes up to {gauges.show_bytes(tuned)}.",
     ]
-    return [Line(INFO, text, final=True) for text in texts]

@@ -3,20 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from logging import INFO, WARNING
+from logging import DEBUG, INFO, WARNING
 from typing import NamedTuple
 
 from mdpipe._metrics.window import Budget, OpWindow, Window
-from mdpipe._tune import explain, log
+from mdpipe._tune import explain, findings, log, sizing
 from mdpipe._tune.actions import Action, Key, Line
 from mdpipe._tune.costs import Costs
+from mdpipe._tune.diagnosis import diagnose
 from mdpipe._tune.sizing import Bound
+from mdpipe._tune.voice import Voice as Voice
 
-
-class Voice(NamedTuple):
-    brief: bool = False  # the user gave some argument as "auto", and did not ask for AutoTune's log
-    loader: bool = False  # the pipeline serves a DataLoader
-    cluster: str | None = None  # the name of the place where remote ops run
+# A user who did not ask for the log is warned only once the trainer has lost this much, and still waits.
+_LOST_S = 5.0
+_LOST_SHARE = 0.1
+_STEADY_STEPS = 16
 
 
 class Situation(NamedTuple):
@@ -32,12 +33,12 @@ class Situation(NamedTuple):
 
 class Narrator:
     def __init__(self, policy: str, cadence: str, voice: Voice) -> None:
-        self._policy, self._cadence, self._voice = policy, cadence, voice
-        self._warned = False
+        self._policy, self._cadence, self.voice = policy, cadence, voice
+        self._warned = self._advised = False
 
     def started(self) -> list[Line]:
         cadence = "epoch" if self._policy == "classic" else self._cadence
-        return [Line(INFO, f"AutoTune started: policy {self._policy}, cadence {cadence}")]
+        return self._said([Line(INFO, f"AutoTune started: policy {self._policy}, cadence {cadence}")])
 
     def observed(self, now: Situation, epoch: Window, actions: list[Action]) -> list[Line]:
         """After a change, or at the end of an epoch."""
@@ -52,22 +53,43 @@ class Narrator:
             self._warned = True
             judged = costs.window if costs and self._policy == "model" and not epoch.epoch_end else epoch
             lines += log.data_bound_lines(judged, level)
+            if costs and findings.crowded_out(costs, now.budget):
+                lines.append(Line(level, findings.cores(costs, now.budget)))
         if self._policy == "classic":
             lines += [Line(INFO, note) for note in now.notes]
         elif not actions and costs:
-            reason = explain.verdict(costs, now.budget, now.bounds, tuning=True)
-            lines.append(Line(level, f"No change. {reason}"))
-        return lines + [log.change_line(action, level) for action in actions]
+            verdict = explain.judge(costs, now.budget, now.bounds, True, self.voice)
+            lines.append(Line(level, f"No change. {verdict.text}"))
+        lines += log.change_lines(actions, epoch.ops, level, self.voice)
+        return self._said(lines) + ([] if actions else self._advice(now))
 
-    def gave_way(self, actions: list[Action]) -> list[Line]:
-        return [log.change_line(action, INFO) for action in actions]
+    def gave_way(self, actions: list[Action], ops: Sequence[OpWindow] = ()) -> list[Line]:
+        return self._said(log.change_lines(actions, ops, INFO, self.voice))
 
     def finished(self, now: Situation) -> list[Line]:
-        return [Line(INFO, "AutoTune finished"), *(log.final_lines(now.ops) if now.ops else [])]
+        final = log.final_lines(now.ops, self.voice) if now.ops else []
+        return self._said([Line(INFO, "AutoTune finished"), *final]) + self._advice(now)
 
     def explain(self, now: Situation, tuning: bool) -> str:
         if now.costs is None:
             return explain.NO_EVIDENCE
-        return explain.explain(
-            now.costs, now.budget, now.bounds, tuning, self._voice.cluster or "the cluster"
-        )
+        return explain.explain(now.costs, now.ops, now.budget, now.bounds, tuning, self.voice)
+
+    def _said(self, lines: list[Line]) -> list[Line]:
+        return [Line(DEBUG, line.text) for line in lines] if self.voice.brief else lines
+
+    def _advice(self, now: Situation) -> list[Line]:
+        """The one warning for a user who did not ask for the log: what tuning cannot cure."""
+        costs, run = now.costs, now.run
+        if not self.voice.brief or self._advised or costs is None or run is None:
+            return []
+        steady = costs.window.start_s > run.start_s and costs.window.steps >= _STEADY_STEPS
+        if not steady or run.trainer_wait_s < _LOST_S or costs.waited < _LOST_SHARE:
+            return []
+        found = diagnose(costs, now.budget, sizing.plan(costs, now.budget, now.bounds), True, self.voice)
+        if found is None or found.advice is None:
+            return []
+        self._advised = True
+        owner = "loader" if self.voice.loader else "iterator"
+        text = f"{explain.DATA_BOUND}: {found.advice} The {owner}'s explain() has the figures."
+        return [Line(WARNING, text, final=True)]

@@ -118,13 +118,13 @@ def _like(theirs: Any, **changes: Any) -> DataLoader[Any]:
 
 
 class _Prepared:
-    """Added to the class of Accelerate's wrapper, whose own state counts the batches that it reads ahead."""
+    """Replaces the state of Accelerate's wrapper, which would count batches read ahead as delivered."""
 
     base_dataloader: DataLoader[Any]
     use_stateful_dataloader: bool
     end_of_dataloader: bool
     iteration = 0  # Accelerate's count of epochs, which it gives to the sampler and the dataset
-    closes = False  # it is made for one epoch, and Accelerate may keep it for ever
+    closes = False  # after one epoch: it was made for no more, and Accelerate may never drop it
     _before_reading: Snapshot | None = None
     _at: tuple[Snapshot, int] | dict[str, Any] | None = None  # after the last batch given, with `iteration`
 

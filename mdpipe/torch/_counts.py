@@ -54,7 +54,7 @@ def _is_plain(dataset: Any, module: str, name: str) -> bool:
     return cls is not None and isinstance(dataset, cls) and type(dataset).__iter__ is cls.__iter__
 
 
-def _webdataset_shards(dataset: Any) -> int:
+def _webdataset_shards(dataset: Any) -> int | None:
     """A rank's shards, if they are a fixed list that goes straight to `split_by_worker`."""
     library = sys.modules["webdataset"]
     source, *stages = dataset.pipeline
@@ -63,15 +63,15 @@ def _webdataset_shards(dataset: Any) -> int:
         ranks = dataloader._get_distributed_settings()[0]  # type: ignore[no-untyped-call,unused-ignore]
         del stages[0]
     splits = type(source) is library.SimpleShardList and stages[:1] == [library.split_by_worker]
-    # `with_epoch` and `slice` count in each worker.
+    # `with_epoch` and `slice` limit each worker's rows, so more workers would give a longer epoch.
     counts = dataset.nsamples > 0 or any(getattr(stage, "f", None) is islice for stage in stages)
-    return len(source) // ranks if splits and not counts else 1
+    return len(source) // ranks if splits and not counts else None
 
 
-def _shares(dataset: Any) -> int:
-    """Among how many workers a dataset is known to share out its rows.
+def shares(dataset: Any) -> int | None:
+    """Among how many workers a dataset is known to share out its rows, or None if that is not known.
 
-    That it asks for its worker's id proves nothing, since it may only want a seed.
+    A call of `get_worker_info` would prove nothing, since the dataset may only want a seed.
     """
     if (declared := getattr(dataset, "shards_by_worker", None)) is not None:
         return (
@@ -79,10 +79,10 @@ def _shares(dataset: Any) -> int:
         )
     if _is_plain(dataset, "datasets", "IterableDataset"):
         return int(dataset.n_shards)
-    return _webdataset_shards(dataset) if _is_plain(dataset, "webdataset", "DataPipeline") else 1
+    return _webdataset_shards(dataset) if _is_plain(dataset, "webdataset", "DataPipeline") else None
 
 
 def auto_streams(dataset: Any) -> int:
     settings = config._snapshot()
     cores = limits.detect(settings.cpu_budget, settings.memory_budget, settings.local_ranks).cores
-    return max(1, min(int(cores), _shares(dataset), _MAX_AUTO_STREAMS))
+    return max(1, min(int(cores), shares(dataset) or 1, _MAX_AUTO_STREAMS))

@@ -87,9 +87,9 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
         self._kept: list[Pools] = []
         self._progress: Progress | None = None
         self._loaded: dict[str, Any] | None = None
-        self._before_iter: Any = None  # the state, for as long as `iter` runs
+        self._before_iter: Any = None  # what `state_dict` gives while `iter` is opening an epoch
         self._replica: Replica | None = None  # an iterable dataset that is read in this process
-        self._streams: int | None = None  # the pool that an iterable dataset was last given
+        self._streams: int | None = None  # the number of workers that an iterable dataset last had
         self._warns_of_accelerate = True
 
     @property
@@ -115,7 +115,10 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
         return self._resumed_by_lightning() if _lightning.is_resuming(self) else self._next_epoch()
 
     def _resumed_by_lightning(self) -> Iterator[Any]:
-        """Opened at the first `next`, when the sampler has its epoch. An empty rest would lose an epoch."""
+        """Opens the epoch at the first `next`, by when Lightning has set the sampler's epoch.
+
+        If the saved epoch has no batches left, it goes on to the next: Lightning would count an empty one.
+        """
         if _saved.is_spent(self, self._loaded):
             generators = Generators(self)
             epochs = generators.epochs()
@@ -136,7 +139,7 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
         return self._opening(self._open)
 
     def _opening(self, call: Callable[[], Any]) -> Any:
-        """Opening an epoch draws from generators, so a state that is saved meanwhile is that from before."""
+        """Opening an epoch draws from generators, so meanwhile `state_dict` gives the earlier state."""
         self._before_iter = self._loaded or attempt(self._state)
         try:
             return call()
@@ -161,14 +164,17 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
         if auto:
             workers = _saved.streams(self._loaded) or self._streams or _counts.auto_streams(self.dataset)
         if workers != self._streams and (auto or config.get_enable_autotune()):
+            known = not auto or _counts.shares(self.dataset) is not None
             why = (
                 "each worker reads the share that its id gives it, so another number would change the data"
-                if workers > 1 or not auto
+                if known
                 else "more could each give every row. If it shares its rows out by get_worker_info(), give "
                 "num_workers a number, or give the dataset the attribute shards_by_worker = True"
             )
-            name = type(self.dataset).__name__
-            log(INFO, f"The iterable dataset {name} keeps a fixed pool of {workers}: {why}", final=True)
+            text = (
+                f"The iterable dataset {type(self.dataset).__name__} keeps a fixed pool of {workers}: {why}"
+            )
+            log(INFO, text, final=not known or config.get_enable_autotune(), once=True)
         self._streams = workers
         return workers
 

@@ -17,6 +17,7 @@ from mdpipe.__main__ import _main as main
 from mdpipe._report import page, recording, saved, trace
 
 SAMPLE = Path(__file__).with_name("profile_v1.json")
+LATEST = Path(__file__).with_name("profile_v2.json")
 
 
 def test_hours_of_training_stay_small_and_keep_totals_peaks_and_decisions(tmp_path):
@@ -84,6 +85,40 @@ def test_report_draws_from_version_1(tmp_path, capsys, encoding):
     assert saved.load(path) == saved.load(SAMPLE)
 
 
+def test_version_1_loses_nothing():
+    assert json.loads(saved.render(saved.load(SAMPLE))) == json.loads(SAMPLE.read_text()) | {"version": 2}
+
+
+def test_version_2_has_functions_concurrency_and_retries_on_the_page_and_in_the_trace():
+    profile = saved.load(LATEST)
+    assert json.loads(saved.render(profile)) == json.loads(LATEST.read_text())
+    text = page.render(profile)
+    for part in (
+        "Time in MapOp(ID:2), by function: fetch 75%, parse 25%.",
+        "Calls in flight in MapOp(ID:2): 8.0 on average, with concurrency=4 in each worker",
+        "Retries in MapOp(ID:2): 12, for 320 calls.",
+        "num_parallel_workers=2, prefetch_size=2, concurrency=6)",  # as the last decision left it
+    ):
+        assert part in text
+    events = json.loads(trace.render(profile))["traceEvents"]
+    counters = {each["name"]: each["args"] for each in events if each["ph"] == "C"}
+    shown = [counters[name] for name in ("Concurrency", "Calls in flight", "Retries (a second)")]
+    assert shown == [{"MapOp(ID:2)": value} for value in (4, 8, 30)]
+
+
+def test_a_loaders_page_gives_a_loaders_arguments():
+    profile = saved.load(LATEST)
+    (pipeline,) = profile.pipelines
+    samples = tuple(
+        replace(each, window=replace(each.window, ops=(replace(each.window.ops[1], inputs=(), depth=5),)))
+        for each in pipeline.samples
+    )
+    loader = replace(pipeline, captions={"MapOp(ID:2)": ""}, samples=samples, verdict=None, loader=True)
+    text = page.render(replace(profile, pipelines=(loader,)))
+    assert "num_workers=2, prefetch_factor=3, concurrency=6" in text
+    assert "num_parallel_workers" not in text and "prefetch_size" not in text
+
+
 def test_report_takes_a_folder_and_an_output_and_never_writes_over_its_input(tmp_path, capsys):
     shutil.copy(SAMPLE, tmp_path / "profile.samples.json")
     assert main(["report", str(tmp_path), "-o", str(tmp_path / "new/page.html")]) == 0
@@ -101,7 +136,7 @@ def test_report_takes_a_folder_and_an_output_and_never_writes_over_its_input(tmp
         (lambda text: "<!doctype html>", "it is a page"),
         (lambda text: '{"traceEvents": []}', "it is a trace"),
         (lambda text: '{"tree": {}}', 'no "format"'),
-        (lambda text: text.replace('"version":1', '"version":2'), "version is 2"),
+        (lambda text: text.replace('"version":1', '"version":3'), "version is 3"),
         (lambda text: text.replace('"steps":10', '"steps":"<b>"'), "samples[0].window.steps cannot be"),
         (lambda text: text.replace('"duration_s":0.1', '"duration_s":NaN'), "duration_s cannot be nan"),
         (lambda text: text.replace('["Source","Other"]', '["Zip"]'), "do not form a tree"),
@@ -126,7 +161,7 @@ def places(value):
 @settings(max_examples=200, derandomize=True, deadline=None, database=None)
 @given(st.data(), st.sampled_from([..., None, 0, -1, 1e-320, 2**62, 1e300, HOSTILE, [], {}, True]))
 def test_a_damaged_file_is_drawn_or_refused(data, value):
-    document = json.loads(SAMPLE.read_text())
+    document = json.loads(data.draw(st.sampled_from([SAMPLE, LATEST])).read_text())
     spots = list(places(document))
     holder, key = spots[data.draw(st.integers(0, len(spots) - 1))]
     if value is ...:

@@ -1,11 +1,13 @@
 import re
-from logging import INFO, WARNING
+from logging import DEBUG, INFO, WARNING
 
 import pytest
 from tune_support import MIB, ROOMY, op, simulator, window
 
 from mdpipe._metrics.window import merge
+from mdpipe._runtime import log
 from mdpipe._tune.tuner import Tuner
+from mdpipe._tune.voice import Voice
 
 STARVED = window(
     op("CifarOp(ID:4)", full=1.0, cpu=0.1),
@@ -98,3 +100,47 @@ def test_merging_adds_totals_weighs_means_and_keeps_the_last_settings():
     )
     merged = both.ops[0]
     assert (merged.workers, merged.rows, merged.occupancy, merged.run_delay_s) == (3, 6400, 1.0, 0.25)
+
+
+def simulated(only, voice, seconds=20):
+    trainer = simulator.Trainer(wait_s=0.005, epoch_steps=60)
+    run = simulator.Simulation([only], trainer, ROOMY, Tuner("model", "auto", True, voice))
+    run.run(seconds)
+    return run, [*run.lines, *run.tuner.finish()]
+
+
+def audible(lines):
+    return [line for line in lines if line.level > DEBUG or line.final]
+
+
+def test_a_job_that_did_not_ask_for_the_log_is_silent_while_tuning_helps():
+    run, lines = simulated(simulator.Op(wait_s=1e-3, workers=1), Voice(brief=True), seconds=6)
+    assert run.decisions and "old value 1" in text_at(lines, DEBUG)
+    assert not audible(lines)
+
+
+def test_it_hears_once_of_what_tuning_cannot_cure_however_many_pipelines_find_that(caplog, monkeypatch):
+    monkeypatch.setattr(log, "_said_once", set())
+    for cpu_s in (1e-3, 2e-3):
+        _, lines = simulated(simulator.Op(cpu_s=cpu_s, workers=1, sequential=True), Voice(brief=True))
+        (line,) = audible(lines)
+        log.log(line.level, line.text, line.final)
+    (said,) = caplog.records
+    assert said.levelno == WARNING and "MapOp(ID:3) runs in one process" in said.message
+    assert "\n" not in said.message
+
+
+@pytest.mark.parametrize("sequential", [False, True])
+def test_a_loader_hears_its_own_names_for_things(sequential):
+    tuner = Tuner("model", "auto", True, Voice(loader=True))
+    only = op("DataLoaderOp(ID:2)", workers=1, depth=2, full=0, busy_s=1.0, cpu_s=0.1, sequential=sequential)
+    lines, explanations = [], []
+    for second in range(4):
+        lines += tuner.observe(window(only, start_s=second, trainer_wait_s=0.9), ROOMY)[1]
+        explanations.append(tuner.explain())
+    logged = "\n".join(line.text for line in lines + tuner.finish())
+    assert re.search(r"ended with num_workers=\d+, prefetch_factor=2,", logged)
+    assert ("raise num_workers" if sequential else "num_workers: old value 1") in logged
+    assert "Epoch #1: Average Pipeline time" in logged
+    assert explanations[-1].split()[:4] == ["op", "num_workers", "prefetch_factor", "ms/batch"]
+    assert not re.search("num_parallel_workers|prefetch_size", logged + "".join(explanations))
