@@ -43,7 +43,7 @@ def _op_box(cost: OpCost, window: Window, caption: str, unit: str, colour: int, 
     where = "remote " if op.remote else ""
     pool = f"<b>{op.workers}</b> {where}worker{'s' * (op.workers != 1)}{', by nature' * op.sequential}"
     overlap = f", concurrency <b>{op.concurrency}</b>" if op.may_overlap else ""
-    time = f", {show_seconds(findings.row_s(cost))} a {unit}" if findings.row_s(cost) else ""
+    time = f", {show_seconds(findings.own_time_s(cost))} a {unit}" if findings.own_time_s(cost) else ""
     return _box(
         f'<i style="background: var(--line{colour})"></i>{markup(op.name)}',
         caption,

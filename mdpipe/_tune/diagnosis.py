@@ -32,7 +32,7 @@ def diagnose(costs: Costs, budget: Budget, plan: Target, tuning: bool, voice: Vo
         return None
     if shortage := _shortage(slowest, costs, plan, tuning, voice):
         return Diagnosis(slowest.op.name, shortage)
-    congested = [c.op.name for c in costs.ops if sizing.congested(c, budget) and c.load > findings.BUSY_POOL]
+    congested = [c.op.name for c in costs.ops if c.congested(budget) and c.load > findings.BUSY_POOL]
     if congested and cause != "remote cores":
         text = (
             f"the tasks of {congested[0]} queue for the cluster's cores or for the network. "

@@ -86,7 +86,7 @@ def _table(costs: Costs, voice: Voice) -> list[str]:
     for cost in costs.ops:
         op = cost.op
         counts = op.workers, prefetch_factor(op) if voice.loader else op.depth, *[op.concurrency] * overlaps
-        times = (f"{1000 * seconds:.3f}" for seconds in (findings.row_s(cost), cost.cpu_s))
+        times = (f"{1000 * seconds:.3f}" for seconds in (findings.own_time_s(cost), cost.cpu_s))
         rows.append((op.name, *map(str, counts), *times, f"{cost.load:.0%}", _nature(cost)))
     widths = [max(map(len, column)) for column in zip(*rows)]
     return [

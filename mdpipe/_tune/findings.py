@@ -16,9 +16,9 @@ _SPARE_CORES = 0.7  # a job that uses less of its budget than this has not fille
 _LEAST_WAIT_S = 2e-4  # a shorter wait may be noise, and a thread would cost a good part of it
 
 
-def row_s(cost: OpCost) -> float:
+def own_time_s(cost: OpCost) -> float:
     """A worker's time for one row, given a free core."""
-    return cost.cpu_s + cost.wait_s
+    return cost.held_s + cost.wait_s
 
 
 def lacks_a_core(cost: OpCost) -> bool:
@@ -78,7 +78,7 @@ def _core_delay(cost: OpCost, name: str, unit: str) -> str:
     if not lacks_a_core(cost):
         return ""
     return (
-        f"A {unit} of {name} takes {show_seconds(row_s(cost))}, "
+        f"A {unit} of {name} takes {show_seconds(own_time_s(cost))}, "
         f"and waits {show_seconds(cost.delay_s)} more for a core."
     )
 
@@ -96,7 +96,7 @@ def _calls(op: OpWindow, name: str, duration_s: float) -> str:
 def _overlap_advice(cost: OpCost, name: str) -> str:
     op = cost.op
     # Threads take over the waiting. The computing still needs processes, because of the GIL.
-    needed = max(1, math.ceil(op.workers * cost.load * sizing.HEADROOM * cost.cpu_s / row_s(cost)))
+    needed = max(1, math.ceil(op.workers * cost.load * sizing.HEADROOM * cost.cpu_s / own_time_s(cost)))
     if needed < op.workers:
         gain = f"{needed} worker{'s' * (needed > 1)} could then do the work of these {op.workers}"
         extra, verb = op.workers - needed, "saving about {}"
@@ -105,6 +105,6 @@ def _overlap_advice(cost: OpCost, name: str) -> str:
         extra, verb = 1, "saving about {} for each"
     saving = f", {verb.format(show_bytes(extra * op.worker_bytes))}" if op.worker_bytes else ""
     return (
-        f"Workers wait for {cost.wait_s / row_s(cost):.0%} of their time in {name}. If it is safe to call "
+        f"Workers wait for {cost.wait_s / own_time_s(cost):.0%} of their time in {name}. If it is safe to call "
         f'from several threads, give concurrency="auto": {gain}{saving}.'
     )

@@ -136,7 +136,7 @@ def _train_and_test(options: argparse.Namespace, folder: str, generated: bool) -
         contextlib.closing(_ProgressBar(model, steps)) as progress,
     ):
         result = ds.train(options.epochs, training, progress.step, dataset_sink_mode=not options.no_sink)
-    ds.config.set_enable_autotune(False)  # the log is about the training pipeline alone
+    ds.config.set_enable_autotune(False)  # or the test pipeline would add its own tuning log
     accuracy = _accuracy(model, testing)
 
     print(f"\n{_table(result)}")

@@ -139,7 +139,11 @@ def test_a_loader_hears_its_own_names_for_things(sequential):
         lines += tuner.observe(window(only, start_s=second, trainer_wait_s=0.9), ROOMY)[1]
         explanations.append(tuner.explain())
     logged = "\n".join(line.text for line in lines + tuner.finish())
-    assert re.search(r"ended with num_workers=\d+, prefetch_factor=2,", logged)
+    workers, factor = map(
+        int, re.search(r"ended with num_workers=(\d+), prefetch_factor=(\d+)", logged).groups()
+    )
+    (ended,) = tuner.ops
+    assert workers == ended.workers and (factor - 2) * workers + 1 < ended.depth <= (factor - 1) * workers + 1
     assert ("raise num_workers" if sequential else "num_workers: old value 1") in logged
     assert "Epoch #1: Average Pipeline time" in logged
     assert explanations[-1].split()[:4] == ["op", "num_workers", "prefetch_factor", "ms/batch"]
