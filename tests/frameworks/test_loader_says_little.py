@@ -4,6 +4,7 @@ import logging
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import pytest
 
@@ -40,7 +41,8 @@ train(3, os.path.join(sys.argv[1], "checkpoint-6"))
 """
 
 
-def test_a_small_trainer_job_and_its_resume_print_nothing(tmp_path):
+def test_a_small_trainer_job_and_its_resume_print_nothing(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "scripts")
     from benchmark.loopback import isolated
 
     pytest.importorskip("transformers")
