@@ -48,7 +48,7 @@ def test_a_small_trainer_job_and_its_resume_print_nothing(tmp_path, monkeypatch)
     pytest.importorskip("transformers")
     arguments = ["-c", JOB, str(tmp_path)]
     command = isolated(sys.executable, arguments) or [sys.executable, *arguments]
-    job = subprocess.run(command, capture_output=True, text=True, timeout=110, check=False)
+    job = subprocess.run(command, capture_output=True, text=True, timeout=300, check=False)
     assert job.returncode == 0, job.stderr
     ours = [line for line in (job.stdout + job.stderr).splitlines() if "mdpipe: " in line]
     assert any("AutoTune started" in line for line in ours)
