@@ -116,6 +116,10 @@ class Costs:
     stale: bool = False  # measured before the last resize
     machine_load: float = 0.0  # the share of the budget's cores in use
 
+    @property
+    def by_name(self) -> dict[str, OpCost]:
+        return {cost.op.name: cost for cost in self.ops}
+
     def under(self, settings: Settings) -> Costs:
         """As predicted for the `concurrency` in these settings."""
         if not any(cost.op.may_overlap for cost in self.ops):

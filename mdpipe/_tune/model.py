@@ -10,7 +10,7 @@ from mdpipe._tune import gauges, knee, moves, sizing, trials
 from mdpipe._tune.actions import Action, Key, Settings
 from mdpipe._tune.costs import Costs, measure
 from mdpipe._tune.evidence import Evidence, settings_of
-from mdpipe._tune.trials import Lessons, Trial
+from mdpipe._tune.lessons import Lessons, Trial
 
 _JUDGE_EVERY_S = 0.5
 _GROSS_SUPPLY = 0.7  # a shortfall that needs little evidence

@@ -172,7 +172,7 @@ def _sizing_reason(cost: OpCost, plan: Target) -> str:
 
 
 def _actions(costs: Costs, target: Settings, why: Callable[[OpCost, Key], str]) -> list[Action]:
-    now, by_name = settings_of(costs.window), {cost.op.name: cost for cost in costs.ops}
+    now, by_name = settings_of(costs.window), costs.by_name
     return [
         Action(*key, old, target[key], why(by_name[key.op], key))
         for key, old in now.items()

@@ -201,10 +201,6 @@ def _need(cost: OpCost, costs: Costs, budget: Budget, rate: float) -> float:
     return need if grows else min(need, cost.op.workers)
 
 
-def congested(cost: OpCost, budget: Budget) -> bool:
-    return cost.congested(budget)
-
-
 def _depth(cost: OpCost, costs: Costs, settings: Settings) -> int:
     """Ordered output leaves a pool in bursts as large as the pool, and a reading pool takes it in bursts."""
     workers = settings[Key(cost.op.name, WORKERS)]

@@ -3,79 +3,18 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
-from typing import Literal
+from dataclasses import replace
 
-from mdpipe._tune import knee, overlap
+from mdpipe._tune import knee
 from mdpipe._tune.actions import CONCURRENCY, DEPTH, WORKERS, Action, Bound, Key
-from mdpipe._tune.costs import Costs, OpCost, differs
-from mdpipe._tune.evidence import settings_of
+from mdpipe._tune.costs import Costs, differs
 from mdpipe._tune.gauges import BUSY_POOL
+from mdpipe._tune.lessons import Lessons, Trial
 from mdpipe._tune.moves import NOTICED_WAIT
-from mdpipe._tune.sizing import HEADROOM
 
-_FIRST_RETRY_S = 30.0
-_LAST_RETRY_S = 3600.0
-_DOUBLING_S = 2.0
 _GROSS_GAIN = 0.3
-_SATURATED = 1.5  # a waiting row that is this much slower in a larger pool needs no other evidence
-_KNEE_STEP = 0.2
-_KEPT_RATE = 0.9
 _SOLID_TASKS, _SOLID_S = 3, 1.5  # for each worker
 _FULL_POOL = 0.7
-
-
-@dataclass(frozen=True)
-class Trial:
-    kind: Literal["resize", "probe", "give back", "knee"]
-    actions: tuple[Action, ...]
-    before: Costs
-    gain: float = 0.0  # the predicted rise of the rate, as a share
-
-
-@dataclass(frozen=True)
-class Lessons:
-    bounds: Mapping[Key, Bound] = field(default_factory=dict)
-    failures: int = 0  # each makes the next retry later
-    unqueued: frozenset[str] = frozenset()  # ops that were seen to give less with fewer calls in flight
-
-    def current(self, costs: Costs) -> Lessons:
-        """Without the bounds that were learnt under other conditions."""
-        now_s, by_name = _end_s(costs), _by_name(costs)
-        kept, unqueued = {}, self.unqueued
-        for key, bound in self.bounds.items():
-            cost = by_name[key.op]
-            if bound.lane_s is None:
-                kept[key] = replace(bound, lane_s=cost.lane_s)
-                continue
-            changed = cost.load > 0.3 and differs(bound.lane_s, cost.lane_s, 1.4)
-            if changed:
-                unqueued -= {cost.op.name}
-            if (changed and bound.step == 1) or costs.rate < 0.7 * bound.rate:
-                continue
-            value = cost.op.in_flight if key.setting == CONCURRENCY else settings_of(costs.window)[key]
-            rounding = cost.op.workers if key.setting == CONCURRENCY else 1
-            if now_s < bound.until_s and not changed:
-                kept[key] = bound
-            elif bound.high and value + rounding > bound.high:
-                # A retry adds little at first, to spare a service that may still be at its limit.
-                high = max(value + rounding, int(bound.high * (1 + bound.step)))
-                step = min(1.0, 2 * bound.step)
-                kept[key] = Bound(bound.low, high, cost.lane_s, bound.rate, now_s + _DOUBLING_S, step, True)
-        return replace(self, bounds=kept, unqueued=unqueued)
-
-    def with_bounds(self, bounds: Mapping[Key, Bound]) -> Lessons:
-        return replace(self, bounds={**self.bounds, **bounds})
-
-    def with_ceilings(self, highs: Mapping[Key, int], costs: Costs) -> Lessons:
-        until_s = _end_s(costs) + min(_LAST_RETRY_S, _FIRST_RETRY_S * 4 ** min(self.failures, 8))
-        knees = {knee.key_of(cost) for cost in costs.ops if cost.waits or cost.op.tunes_concurrency}
-        bounds = {}
-        for key, high in highs.items():
-            low = min(high, self.bounds.get(key, Bound()).low)
-            bounds[key] = Bound(low, high, until_s=until_s, step=_KNEE_STEP if key in knees else 1.0)
-        return replace(self.with_bounds(bounds), failures=self.failures + 1)
 
 
 def drifted(
@@ -101,7 +40,7 @@ def _plainly_paid(trial: Trial, costs: Costs) -> bool:
         else new.step_s > old.step_s * knee.SLOWER and old.load > 0.5
         for old, new in pairs
     )
-    gains = [knee.gain(old, new) - 1 for old, new in _widened(trial, costs)]
+    gains = [knee.gain(old, new) - 1 for old, new in knee.widened(trial, costs)]
     return min(trial.gain, *gains or [costs.rate / trial.before.rate - 1]) > _GROSS_GAIN and not slowed
 
 
@@ -122,15 +61,19 @@ def check(
     before = trial.before
     gained = costs.rate / before.rate - 1
     if trial.kind == "knee":
-        return _check_knee(trial, costs, lessons)
+        return knee.check_cut(trial, costs, lessons)
     if trial.kind == "give back":
         return _check_cut(trial, costs, lessons, gained, waits_often)
-    if widened := _widened(trial, costs):
-        return _check_calls(widened, costs, lessons)
-    old, new = _by_name(before), _by_name(costs)
+    old, new = before.by_name, costs.by_name
     grown = [action for action in trial.actions if action.new > action.old and action.setting != CONCURRENCY]
     names = frozenset(action.op for action in grown if action.setting == WORKERS)
-    saturated = {name for name in names if _saturated(old[name], new[name])}
+    saturated = {name for name in names if knee.saturated(old[name], new[name])}
+    if widened := knee.widened(trial, costs):
+        lessons, cuts = knee.check_more_calls(widened, costs, lessons)
+        lessons, more = knee.check_more_workers(
+            [a for a in grown if a.op in saturated], before, costs, lessons
+        )
+        return lessons, cuts + more, Trial("knee", (*cuts, *more), costs) if cuts or more else None
     retried = {
         name for name in names if lessons.bounds.get(Key(name, WORKERS), Bound()).retry and new[name].waits
     }
@@ -148,55 +91,14 @@ def check(
         blamed = [action for action in grown if trial.kind == "probe" or action.setting == WORKERS]
         highs = {Key(action.op, action.setting): action.old for action in blamed}
         reason = f"the last change did not pay: from {before.rate:.1f} to {costs.rate:.1f} steps a second"
-        return lessons.with_ceilings(highs, costs), _undone(trial, reason), None
+        return lessons.with_ceilings(highs, costs), trial.undone(reason), None
     if trial.kind == "probe" and not saturated:
         return (
             lessons.with_bounds({Key(a.op, a.setting): Bound(a.new, rate=costs.rate) for a in grown}),
             [],
             None,
         )
-    if cuts := _cuts_to_knee(grown, before, costs):
-        highs = {Key(cut.op, WORKERS): cut.new for cut in cuts if cut.setting == WORKERS}
-        return lessons.with_ceilings(highs, costs), cuts, Trial("knee", tuple(cuts), costs)
-    return lessons, [], None
-
-
-def _saturated(old: OpCost, new: OpCost) -> bool:
-    return new.waits and not new.op.tunes_concurrency and new.step_s > _SATURATED * old.step_s > 0
-
-
-def _widened(trial: Trial, costs: Costs) -> list[tuple[OpCost, OpCost]]:
-    """Before and after, each op with a tuned `concurrency` that was given more calls in flight."""
-    pairs = zip(trial.before.ops, costs.ops)
-    return [
-        (old, new) for old, new in pairs if new.op.tunes_concurrency and new.op.in_flight > old.op.in_flight
-    ]
-
-
-def _check_calls(
-    widened: list[tuple[OpCost, OpCost]], costs: Costs, lessons: Lessons
-) -> tuple[Lessons, list[Action], Trial | None]:
-    cuts: list[Action] = []
-    for old, new in widened:
-        name, gained = new.op.name, knee.gain(old, new)
-        if gained > knee.NO_GAIN:
-            lessons = replace(lessons, unqueued=lessons.unqueued | {name})
-        if not knee.passed(old, new, costs):
-            continue
-        if name not in lessons.unqueued and not overlap.crowded(new, costs):
-            most = max(1, old.op.in_flight // 2)  # it may have been past the knee from the start
-        elif lessons.bounds.get(knee.key_of(new), Bound()).retry or name not in lessons.unqueued:
-            most = old.op.in_flight
-        elif gained <= knee.NO_GAIN:
-            most = min(new.op.in_flight, math.ceil(old.op.in_flight * HEADROOM))
-        else:
-            most = knee.above(old, gained, new.op.in_flight)
-        reason = (
-            f"{new.op.in_flight} calls in flight give {gained:.2f} times the rows of {old.op.in_flight}, "
-            f"and a call takes {1000 * new.call_s:.3g} ms, up from {1000 * old.call_s:.3g}"
-        )
-        cuts += knee.set_in_flight(new, most, reason)
-        lessons = lessons.with_ceilings({knee.key_of(new): most}, costs)
+    lessons, cuts = knee.check_more_workers(grown, before, costs, lessons)
     return lessons, cuts, Trial("knee", tuple(cuts), costs) if cuts else None
 
 
@@ -212,7 +114,7 @@ def _crowded_out(before: Costs, after: Costs) -> bool:
 def _check_cut(
     trial: Trial, costs: Costs, lessons: Lessons, gained: float, waits_often: bool
 ) -> tuple[Lessons, list[Action], None]:
-    before, old, new = trial.before, _by_name(trial.before), _by_name(costs)
+    before, old, new = trial.before, trial.before.by_name, costs.by_name
     reason = f"the last cut cost speed: from {before.rate:.1f} to {costs.rate:.1f} steps a second"
     # A pool that is too small is nearly always busy, and holds the trainer up again and again.
     pools = {cut.op for cut in trial.actions if cut.setting != DEPTH and new[cut.op].load > _FULL_POOL}
@@ -240,79 +142,3 @@ def _check_cut(
         actions,
         None,
     )
-
-
-def _cuts_to_knee(grown: list[Action], before: Costs, costs: Costs) -> list[Action]:
-    """Where rows slowed as a pool grew, workers queue for something shared: keep those that it serves."""
-    cuts, old, new = [], _by_name(before), _by_name(costs)
-    for action in grown:
-        slowdown = new[action.op].step_s / (old[action.op].step_s or math.inf)
-        queues = (
-            slowdown > knee.SLOWER
-            and new[action.op].load > BUSY_POOL
-            and not new[action.op].op.tunes_concurrency
-        )
-        if action.setting == WORKERS and (queues or _saturated(old[action.op], new[action.op])):
-            most = max(action.old, math.ceil(action.new / slowdown * HEADROOM))
-            if most < action.new:
-                reason = (
-                    f"rows take {slowdown:.1f} times as long in the larger pool: something shared limits it"
-                )
-                cuts.append(Action(action.op, WORKERS, action.new, most, reason))
-                if (depth := new[action.op].op.depth) > max(most, old[action.op].op.depth):
-                    cuts.append(Action(action.op, DEPTH, depth, max(most, old[action.op].op.depth), reason))
-    return cuts
-
-
-def _check_knee(trial: Trial, costs: Costs, lessons: Lessons) -> tuple[Lessons, list[Action], Trial | None]:
-    """If workers were queueing, rows are quicker again now. If they are not, the cost itself had risen."""
-    old, new = _by_name(trial.before), _by_name(costs)
-    if tuned := sorted({cut.op for cut in trial.actions if new[cut.op].op.tunes_concurrency}):
-        return _check_fewer_calls([(old[name], new[name]) for name in tuned], costs, lessons)
-    mistaken = {
-        cut.op
-        for cut in trial.actions
-        if cut.setting == WORKERS and new[cut.op].step_s > old[cut.op].step_s * (cut.new / cut.old) ** 0.7
-    }
-    undone = _undone(trial, "rows are not quicker in the smaller pool, so the cut cost speed")
-    bounds = {key: bound for key, bound in lessons.bounds.items() if key.op not in mistaken}
-    return replace(lessons, bounds=bounds), [action for action in undone if action.op in mistaken], None
-
-
-def _check_fewer_calls(
-    narrowed: list[tuple[OpCost, OpCost]], costs: Costs, lessons: Lessons
-) -> tuple[Lessons, list[Action], Trial | None]:
-    """Go on halving while that costs nothing and no smaller size is known; go back if it cost speed."""
-    cuts: list[Action] = []
-    raises: list[Action] = []
-    for old, new in narrowed:
-        name, key, kept = new.op.name, knee.key_of(new), knee.gain(old, new)
-        descends = name not in lessons.unqueued
-        if kept > _KEPT_RATE and (not descends or new.op.in_flight <= new.op.min_workers):
-            continue
-        if kept > _KEPT_RATE:
-            most = new.op.in_flight // 2
-            cuts += knee.set_in_flight(new, most, "fewer calls in flight gave as many rows")
-        else:
-            most = knee.above(new, 1 / kept, 2 * old.op.in_flight if descends else old.op.in_flight)
-            raises += knee.set_in_flight(new, most, f"the last cut left {kept:.0%} of the rows a second")
-            lessons = replace(lessons, unqueued=lessons.unqueued | {name})
-        bounds = {each: bound for each, bound in lessons.bounds.items() if each != key}
-        if key in lessons.bounds and (
-            descends or new.call_s * knee.NO_GAIN < old.call_s
-        ):  # or nothing was queueing
-            bounds[key] = replace(lessons.bounds[key], high=most, lane_s=None)
-        lessons = replace(lessons, bounds=bounds)
-    return lessons, cuts + raises, Trial("knee", tuple(cuts), costs) if cuts else None
-
-
-def _undone(trial: Trial, reason: str) -> list[Action]:
-    return [replace(action, old=action.new, new=action.old, reason=reason) for action in trial.actions]
-
-
-def _by_name(costs: Costs) -> dict[str, OpCost]:
-    return {cost.op.name: cost for cost in costs.ops}
-
-
-def _end_s(costs: Costs) -> float:
-    return costs.window.start_s + costs.window.duration_s

@@ -117,6 +117,14 @@ def test_a_knee_is_found_wherever_it_lies(served):
     assert max(in_flight(settled)) <= 2 * served
 
 
+def test_a_blocking_pool_stops_at_its_knee_while_another_ops_calls_grow():
+    overlapped, blocking = Op(cpu_s=1e-4, wait_s=0.1, **AUTO), Op(cpu_s=1e-4, wait_s=0.02, served=16)
+    run = simulator.Simulation([overlapped, blocking], Trainer(1e-5), TWO_CORES, Tuner("model", "auto", True))
+    run.run(20)
+    assert 16 <= blocking.workers <= 32
+    assert rate(run.run(10)) > 0.9 * run.optimum()
+
+
 @slow
 def test_calls_in_flight_follow_a_service_whose_limit_changes():
     limited = Op(cpu_s=1e-4, wait_s=0.04, served=48, **AUTO)
