@@ -19,6 +19,7 @@ import numpy as np
 from mdpipe._ops.context import Sink, TaskContext
 from mdpipe._ops.op import ENDLESS, Length, Op
 from mdpipe._plan.errors import Fatal
+from mdpipe._plan.plan import BufferInfo
 from mdpipe._plan.traits import Traits
 from mdpipe._schedule.buffered import Buffered, BufferedInput, BufferedStart, Picks
 from mdpipe._schedule.task import DONE, MORE
@@ -97,6 +98,9 @@ class BufferedOp(Op):
 
     def traits(self) -> Traits:
         return Buffered(keeps_count=self.reorders)
+
+    def buffer_info(self) -> BufferInfo:
+        return BufferInfo("buffer", "let that op hold fewer or smaller rows")
 
     @abstractmethod
     def arrange(self, state: Buffer) -> Arrangement: ...

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from mdpipe._ops.buffered import Arrangement, Buffer, BufferedOp, draw_key, draws_from
+from mdpipe._plan.plan import BufferInfo
 from mdpipe._seeding.draws import combine, keyed
 
 
@@ -26,6 +27,13 @@ class ShuffleOp(BufferedOp):
 
     def fingerprint(self) -> Any:
         return self.size
+
+    def buffer_info(self) -> BufferInfo:
+        return BufferInfo(
+            f"{self.size:,}-row shuffle buffer",
+            "use a smaller buffer_size. A file source shuffles through such a buffer by default: give it "
+            "shuffle=Shuffle.FILES, and add a .shuffle(buffer_size) that fits",
+        )
 
     def arrange(self, state: Buffer) -> Arrangement:
         (port,), key, size = state.ports, draw_key(state), self.size

@@ -27,6 +27,13 @@ class Calls(NamedTuple):
     per_unit: int = 1  # calls for one unit of work: a DataLoader's unit is a batch
 
 
+class BufferInfo(NamedTuple):
+    """The rows that an op keeps, in words, for a warning about memory."""
+
+    name: str  # "buffer of 10,000 rows"
+    advice: str  # how to make it smaller
+
+
 class RngId(NamedTuple):
     """What keys an op's draws. It counts from the source, so appending an op changes no draw."""
 
@@ -47,6 +54,8 @@ class PlanNode:
     functions: tuple[str, ...] = ()  # the names of the parts of its work that are timed apart
     align: int = 1  # the size of the batch that its rows will join
     rows_per_step: float | None = None
+    buffer: BufferInfo | None = None
+    may_share: bool = False  # it is on a branch, and its first worker may share a process with other ops'
     remote: bool = False  # its workers are on the plan's cluster
     includes: tuple[PlanNode, ...] = ()  # remote ops before it that run inside its workers, sources first
 

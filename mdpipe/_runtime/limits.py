@@ -54,6 +54,11 @@ def detect(
     return Budget(float(own_cores), int(own_memory), max(1, int(processes)), strict_cores=strict)
 
 
+def mappable_bytes() -> float:
+    """How much shared memory is safe to map under `ulimit -v`. Libraries reserve much of the rest."""
+    return _soft_limit(resource.RLIMIT_AS) / 4
+
+
 def _allowed_cores() -> float:
     affinity = getattr(os, "sched_getaffinity", None)  # absent on macOS
     return len(affinity(0)) if affinity else os.cpu_count() or 1

@@ -25,6 +25,7 @@ class Open(NamedTuple):
     plan: Plan
     template_pid: int
     sizes: Sizes
+    restartable: bool = False  # a new template would load the very same ops, as a fork of the trainer may not
 
 
 class Ship(NamedTuple):
@@ -124,6 +125,10 @@ class Lost(NamedTuple):
     template: bool = False  # the template must be started again too
     loaded: bool | None = True  # False: it could not load the ops; None: it died before it had
     sizes: Sizes | None = None
+    gave_way: bool = False  # nothing died: the pipeline was idle, and another needed its memory
+
+
+GAVE_WAY = Lost(Failure("The pipeline", "other pipelines keep taking its memory"), gave_way=True)
 
 
 class Event(NamedTuple):
@@ -157,6 +162,7 @@ class Spawn(NamedTuple):
     worker: int
     cell: int  # its status cell, which also names it in these messages
     pool_size: int
+    group: int = 0  # workers with the same number, if it is not 0, share a process
 
 
 class Spawned(NamedTuple):
@@ -169,6 +175,7 @@ class Exited(NamedTuple):
     cell: int
     code: int  # minus the signal's number, if one ended it
     cause: str = ""  # of a remote worker, which has no code
+    others: tuple[int, ...] = ()  # the cells of workers that shared its process
 
 
 class LoadFailed(NamedTuple):

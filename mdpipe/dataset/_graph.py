@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
+from mdpipe._ops.buffered import BufferedOp
 from mdpipe._ops.op import Op
 from mdpipe._plan.plan import Calls, Plan, PlanNode, PoolSize, RngId
 from mdpipe._plan.settings import Settings
@@ -51,13 +52,12 @@ def make_plan(root: Node, settings: Settings, epochs: int | None) -> tuple[Plan,
     seen: Counter[str] = Counter()
     total = sum(node.traits.pooled for node in root.walk())
 
-    def number(node: Node, align: int, per_step: float | None) -> PlanNode:
+    def number(node: Node, align: int, per_step: float | None, on_branch: bool = False) -> PlanNode:
         traits = node.traits
         rows_in = traits.rows_in(len(node.inputs))
         align_below = align if traits.one_to_one and not traits.batches else traits.group
-        inputs = tuple(
-            number(child, align_below, per_step and rows_in and per_step * rows_in) for child in node.inputs
-        )
+        below = align_below, per_step and rows_in and per_step * rows_in, on_branch or len(node.inputs) > 1
+        inputs = tuple(number(child, *below) for child in node.inputs)
         if inputs:
             rng_id = RngId(inputs[0].rng_id.source, inputs[0].rng_id.distance + traits.pooled)
         else:
@@ -84,6 +84,8 @@ def make_plan(root: Node, settings: Settings, epochs: int | None) -> tuple[Plan,
             functions=node.op.function_names(),
             align=align if traits.group == 1 else 1,
             rows_per_step=per_step,
+            buffer=node.op.buffer_info() if isinstance(node.op, BufferedOp) else None,
+            may_share=on_branch and not settings.from_loader and _needs_no_process(node),
         )
 
     numbered = number(root, 1, 1.0)
@@ -91,6 +93,11 @@ def make_plan(root: Node, settings: Settings, epochs: int | None) -> tuple[Plan,
     return Plan(
         numbered, tuple(node for node in numbered.walk() if node.traits.pooled), settings, epochs
     ), ops
+
+
+def _needs_no_process(node: Node) -> bool:
+    """Not if it sets up its process, keeps state in it, or runs threads there."""
+    return node.op.worker_init is None and not node.traits.stateful and node.calls == Calls()
 
 
 def _refuse_cut_state(

@@ -40,12 +40,12 @@ class Dispatcher:
             self.let_go(chunk.body)
 
     def set_budget(self, allowed_bytes: int, ring_bytes: int, cores: float) -> None:
-        """Rings keep within `ring_bytes` where they can, and within `allowed_bytes` always."""
+        """Prefetching keeps within `ring_bytes`. Work that is waited for may go up to `allowed_bytes`."""
         self.allowed_bytes = allowed_bytes
         self.ring_bytes = ring_bytes = min(ring_bytes, allowed_bytes)
         slots = sum(pool.chunker.slot_bytes for pool in self.pools)
         self._prefetch_bytes = ring_bytes - min(ring_bytes // 2, max(ring_bytes // 4, 2 * slots))
-        ceiling_bytes = chunk_ceiling(allowed_bytes, len(self.pools))
+        ceiling_bytes = chunk_ceiling(min(allowed_bytes, 2 * ring_bytes), len(self.pools))
         for pool in self.pools:
             pool.chunker.ceiling_bytes, pool.chunker.cores = ceiling_bytes, cores
             pool.stage.max_bytes = min(pool.stage.max_bytes, ceiling_bytes)
@@ -66,7 +66,7 @@ class Dispatcher:
                         task.run.put_back(task)
                         break
                     del idle[at]
-                elif not pool.node.traits.holds_files:  # else a task may be waiting for another of them
+                elif not pool.node.traits.holds_files:  # there, a task may be meant for another worker
                     break
                 at -= 1
 

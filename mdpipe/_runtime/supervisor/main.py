@@ -11,6 +11,7 @@ from typing import Any
 from mdpipe._runtime import messages
 from mdpipe._runtime.channel import Channel
 from mdpipe._runtime.processes import allow_all_descriptors
+from mdpipe._runtime.supervisor.budget import MemoryGuard
 from mdpipe._runtime.supervisor.loop import Loop
 from mdpipe._runtime.supervisor.pipeline import Pipeline
 from mdpipe._runtime.supervisor.tuning import Tuning
@@ -23,6 +24,7 @@ class Supervisor:
         self._trainer_pid = trainer_pid
         self._pipelines: list[Pipeline] = []
         self._tunings: list[Tuning] = []
+        self._guard = MemoryGuard(self._pipelines)
         self._running = True
         self._loop.add(self._control, self._on_control)
 
@@ -31,7 +33,7 @@ class Supervisor:
             self._running = False
             return
         fds = [self._control.fds.popleft() for _ in range(4)]
-        pipeline = Pipeline(self._loop, message, fds, self._trainer_pid)
+        pipeline = Pipeline(self._loop, message, fds, self._trainer_pid, self._guard)
         self._pipelines.append(pipeline)
         self._tunings.append(pipeline.tuning)
         pipeline.tuning.peers = self._tunings
@@ -50,7 +52,7 @@ class Supervisor:
                     elif now >= pipeline.due and (pipeline.awake or pipeline.deadline() is not None):
                         pipeline.tick(now)
                 for pipeline in self._pipelines:
-                    if pipeline.awake:
+                    if pipeline.awake and not pipeline.closed:
                         pipeline.pump()
                     if (due := pipeline.deadline()) is not None and (
                         timeout_s is None or due - now < timeout_s

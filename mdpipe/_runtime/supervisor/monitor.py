@@ -14,29 +14,11 @@ from mdpipe._plan.plan import PlanNode
 from mdpipe._runtime.supervisor.pool import Counters, Pool
 from mdpipe._shm import segment
 
-# One worker of each pool is visited in turn, ever more seldom: reading its memory walks its page tables.
-_VISIT_PAUSES_S = (0.0, 0.5, 1.0, 2.0, 4.0)
-
 
 @dataclass
 class _PoolRecord:
     counters: Counters = field(default_factory=Counters)
     rows_taken: int = 0
-    worker_bytes: int = 0
-    visits: int = 0
-    visited: float = 0.0
-
-
-def _private_bytes(pid: int) -> int:
-    """Its share of anonymous memory. Unlike USS, that leaves out slots that it alone has touched."""
-    with contextlib.suppress(OSError), open(f"/proc/{pid}/smaps_rollup") as file:
-        for line in file:
-            if line.startswith("Pss_Anon:"):
-                return int(line.split()[1]) * 1024
-    try:
-        return int(psutil.Process(pid).memory_full_info().uss)
-    except psutil.Error:
-        return 0
 
 
 def _cpu_s(process: psutil.Process | None) -> float:
@@ -92,7 +74,6 @@ class Monitor:
     def close_window(self, now: float, epoch: int, epoch_end: bool) -> Window:
         self.advance(now)
         duration_s = max(now - self._opened, 1e-9)
-        self._visit(now)
         totals, before = self._read_totals(now), self._totals
         window = Window(
             start_s=self._opened - self._born,
@@ -143,16 +124,7 @@ class Monitor:
             occupancy=change.pop("ready_s") / duration_s,
             slot_bytes=pool.chunker.slot_bytes,
             ring_bytes=pool.ring.nbytes,
-            worker_bytes=record.worker_bytes,
+            worker_bytes=pool.worker_bytes,
             starting=max(0, pool.size - sum(worker.ready for worker in pool.workers)),
             **change,
         )
-
-    def _visit(self, now: float) -> None:
-        for pool, record in zip(self._pools, self._records):
-            if now < record.visited + _VISIT_PAUSES_S[min(record.visits, len(_VISIT_PAUSES_S) - 1)]:
-                continue
-            if pids := [worker.pid for worker in pool.workers if worker.chunks and worker.pid]:
-                private = _private_bytes(pids[record.visits % len(pids)]) or record.worker_bytes
-                record.worker_bytes = (private + (record.worker_bytes or private)) // 2
-                record.visits, record.visited = record.visits + 1, now

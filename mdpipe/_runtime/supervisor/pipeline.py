@@ -7,27 +7,33 @@ import socket
 import time
 from collections import deque
 from collections.abc import Sequence
-from logging import WARNING
+from logging import INFO, WARNING
 from typing import Any
 
 from mdpipe._metrics.stats import Stats
 from mdpipe._plan.errors import Failure
 from mdpipe._runtime import messages
 from mdpipe._runtime.channel import Channel
+from mdpipe._runtime.supervisor.budget import MemoryGuard
+from mdpipe._runtime.supervisor.crowding import share_processes
 from mdpipe._runtime.supervisor.dispatch import Dispatcher
 from mdpipe._runtime.supervisor.ledger import Extent
 from mdpipe._runtime.supervisor.loop import Loop
+from mdpipe._runtime.supervisor.memory import Meter
 from mdpipe._runtime.supervisor.monitor import Monitor
-from mdpipe._runtime.supervisor.pool import Worker
+from mdpipe._runtime.supervisor.pool import Pool, Worker
 from mdpipe._runtime.supervisor.tuning import Tuning
 from mdpipe._runtime.supervisor.watchdog import Watchdog
 from mdpipe._runtime.supervisor.workers import WorkerManager
 from mdpipe._schedule.op_run import End, Slice
 from mdpipe._schedule.resume import IndexRequest
 from mdpipe._schedule.task import TaskResult
+from mdpipe._shm import segment
 
 _WATCH_EVERY_S = 0.1
 _TRIM_EVERY_S = 1.5
+_SLOW_SAMPLE_S, _SLOW_SAMPLE_SHARE = 0.01, 0.05  # samples that take longer get this share of the time
+_FIRST_IDLE_S = 0.25  # unread for this long, a pipeline may have to give way; each time, it doubles
 _MAX_NOTICES = 256  # kept back to go with the next rows
 _SPARE_SLOTS = 2  # being read, beside those that wait and those being written
 
@@ -37,7 +43,9 @@ def _in_transit(worker: Worker) -> bool:
 
 
 class Pipeline:
-    def __init__(self, loop: Loop, opened: messages.Open, fds: Sequence[int], trainer_pid: int) -> None:
+    def __init__(
+        self, loop: Loop, opened: messages.Open, fds: Sequence[int], trainer_pid: int, guard: MemoryGuard
+    ) -> None:
         trainer_fd, template_fd, segment_fd, stack_fd = fds
         plan = opened.plan
         self.closed = False
@@ -56,19 +64,30 @@ class Pipeline:
         self._workers.wake, self._dispatcher.let_go = self._wake, self._workers.let_go
         self._watchdog = Watchdog(plan.settings, segment_fd, stack_fd, self.warn)
         self._monitor = Monitor(plan.root, self._dispatcher.pools, segment_fd, trainer_pid)
-        self.tuning = Tuning(plan, self._dispatcher, self._monitor, self.resize, self._send)
+        self.tuning = Tuning(
+            plan, self._dispatcher, self._monitor, self.resize, self._send, guard.overhead_bytes
+        )
+        self.meter = Meter(self._dispatcher.pools)
+        self.read_at = self.now
+        self._guard = guard
+        self._restartable = opened.restartable
+        self._idle_after_s = _FIRST_IDLE_S
+        self._gave_way = False  # in this generation
+        self._dead_group = 0  # the last shared process whose death was told
         self._generation = 0
         self._epoch = 0  # the trainer's
         self._deliveries = 0
         self._sent: deque[tuple[int, Slice]] = deque()  # the device ring
         self._leases: dict[int, tuple[Extent, ...]] = {}
-        self._broken: Failure | messages.Lost | None = (
-            None  # the fault that ended the pools; each new generation is told
-        )
-        self._sampled = self._watched = self._trimmed = self.now
+        # What ended the pools. Each new generation is told of it.
+        self._broken: Failure | messages.Lost | None = None
+        self._sampled = self._watched = self._trimmed = self._memory_due = self.now
         self.due = self.now  # the next `tick` has nothing to do before then
         for name, sizes in opened.sizes.items():
             self.resize(name, *sizes)
+        if count := share_processes(self._dispatcher.pools, self.tuning.total, plan.settings.workers):
+            text = f"A process for every worker would not fit the budget, so the branches' ops share {count}"
+            self._send(messages.Log(INFO, text))
 
     def _wake(self) -> None:
         if not self.awake:
@@ -121,10 +140,8 @@ class Pipeline:
 
     def _start(self, start: messages.Start) -> None:
         self._generation, self._epoch = start.generation, start.cursor.epoch
-        self._scheduler.close()
-        while self._sent:
-            self._sent.popleft()[1].drop()
-        self._monitor.device = 0
+        self.read_at, self._gave_way = self.now, False
+        self._drop_work()
         if self._broken is not None:
             self._tell(self._broken)
             return
@@ -134,9 +151,16 @@ class Pipeline:
         self._workers.adjust()
         self._scheduler.rewind(start.cursor, start.stop_epoch)
 
+    def _drop_work(self) -> None:
+        self._scheduler.close()
+        while self._sent:
+            self._sent.popleft()[1].drop()
+        self._monitor.device = 0
+
     def _took(self, number: int, released: list[int]) -> None:
         while self._sent and self._sent[0][0] <= number:
             taken, piece = self._sent.popleft()
+            self.read_at = self.now
             self._monitor.device -= piece.rows
             self._leases[taken] = piece.chunk.slots
             self._ledger.lease(piece.chunk.slots)
@@ -203,6 +227,72 @@ class Pipeline:
             pool.ring.shrink_to = None
         self._workers.adjust()
 
+    # What the memory budget asks.
+
+    @property
+    def dispatcher(self) -> Dispatcher:
+        return self._dispatcher
+
+    @property
+    def budget_bytes(self) -> int:
+        return self.tuning.total.memory_bytes
+
+    def measure(self, now: float, exact: bool = False) -> None:
+        self.meter.measure(self._workers.by_cell.values(), self._workers.live_template_pid, now, exact)
+        if exact:
+            self.tuning.size_rings()
+
+    def is_idle(self, now: float) -> bool:
+        return now > self.read_at + self._idle_after_s and not self._monitor.trainer(now)[2]
+
+    def _can_rewind(self) -> bool:
+        """At no risk to the rows. A generator or a stateful function might not give the same ones again."""
+        plan = self._plan
+        risky = any(
+            node.traits.stateful or (node.traits.sequential and not node.inputs) for node in plan.stages
+        )
+        return plan.settings.ordered and not (risky or plan.settings.from_loader or plan.cluster)
+
+    def drop_prefetched(self) -> None:
+        """The trainer goes back to its position when it next reads, as after a lost worker."""
+        generation = self._generation
+        if self._gave_way or self._broken is not None or not self._ledger.nbytes or not self._can_rewind():
+            return
+        # The trainer looks at this mark after it has acknowledged a delivery. So it either sees the mark and
+        # drops those rows, or its acknowledgement is in the socket by now and their slots stay its own.
+        segment.revoke(self._files[0], generation)
+        self._loop.read(self._trainer)
+        if self.closed or self._generation != generation:
+            return
+        self._wake()
+        self._gave_way, self._idle_after_s = True, 2 * self._idle_after_s
+        self._drop_work()
+        self._ledger.trim(0)
+        self._tell(messages.GAVE_WAY)
+
+    def end_processes(self) -> None:
+        """The trainer starts new ones when it next reads."""
+        self.drop_prefetched()
+        if self.closed or self._broken is not None or not self._restartable or not self._can_rewind():
+            return
+        workers = list(self._workers.by_cell.values())
+        self._workers.close(at_once=True)
+        self.fail(messages.GAVE_WAY._replace(template=True, sizes=self._sizes()))
+        for worker in workers:
+            worker.leaving = True
+            self.on_exit(worker, "gave way")
+        self._ledger.trim(0)
+        self.tuning.ended = True
+        self.measure(time.monotonic())
+
+    def cut(self, pool: Pool, size: int, at_once: bool) -> None:
+        self.resize(pool.node.name, size, None)
+        for worker in [each for each in pool.workers if at_once and each.number >= size]:
+            self._workers.dismiss(worker)
+
+    def _check_memory(self, now: float) -> None:
+        self._memory_due = now + self._guard.check(self, now, has_delivered=self._deliveries > 0)
+
     # The workers' messages, and their deaths.
 
     def on_worker(self, worker: Worker, message: Any) -> None:
@@ -234,9 +324,20 @@ class Pipeline:
             return
         worker.pool.restarts += 1
         key, failure = self._watchdog.post_mortem(worker, task, cause)
+        bystander = bool(worker.group) and (task is None or self._watchdog.is_queued(worker))
         what = ("timed out" if worker.timed_out else cause) + (f" on row {failure.row}" if key else "")
-        self.warn(f"A worker of {node.name} ({worker.label}) {what}; it is replaced, and its work redone")
-        redo = task is None or task.run.abandoned or self._watchdog.blame(worker, task, key, failure)
+        if not bystander:
+            worker.pool.shared_process = None  # if it dies again, it takes no other worker along
+            self.warn(f"A worker of {node.name} ({worker.label}) {what}; it is replaced, and its work redone")
+        elif worker.group != self._dead_group:
+            self._dead_group = worker.group
+            self.warn(f"A process that several ops share ({worker.label}) {cause}; their work is redone")
+        redo = (
+            task is None
+            or task.run.abandoned
+            or bystander
+            or self._watchdog.blame(worker, task, key, failure)
+        )
         if worker.pool.rewinds and (worker.chunks or task):
             self._scheduler.close()
             self._tell(messages.Lost(failure))
@@ -251,10 +352,11 @@ class Pipeline:
     def on_template_lost(self, failure: Failure | None, loaded: bool | None) -> None:
         self._dispatcher.running, self._dispatcher.waiting = 0, []
         died = Failure("The pipeline", "the process that starts its workers keeps dying")
-        sizes: messages.Sizes = {
-            name: (pool.size, pool.stage.depth, pool.stage.concurrency) for name, pool in self._pools.items()
-        }
-        self.fail(messages.Lost(failure or died, template=True, loaded=loaded, sizes=sizes))
+        self.fail(messages.Lost(failure or died, template=True, loaded=loaded, sizes=self._sizes()))
+
+    def _sizes(self) -> messages.Sizes:
+        pools = self._pools
+        return {name: (pool.size, pool.stage.depth, pool.stage.concurrency) for name, pool in pools.items()}
 
     # Moving work on.
 
@@ -282,6 +384,8 @@ class Pipeline:
         self.awake = False
 
     def _deliver(self, piece: Slice) -> None:
+        if not self._deliveries:  # buffers are full now, and a warning about them must precede the rows
+            self._check_memory(time.monotonic())
         self._deliveries += 1
         self._sent.append((self._deliveries, piece))
         self._monitor.device += piece.rows
@@ -315,6 +419,8 @@ class Pipeline:
         return None
 
     def tick(self, now: float) -> None:
+        if now >= self._memory_due:
+            self._check_memory(now)
         if now >= self._watched + _WATCH_EVERY_S:
             self._watched = now
             self._watchdog.check(self._workers.by_cell.values(), now, self._workers.dismiss)
@@ -322,12 +428,17 @@ class Pipeline:
             self._watchdog.check_template(self._workers.template_pid, self._workers.awaits_template(), now)
         if now >= self._sampled + self.tuning.interval_s:
             self._wake()
-            self._sampled = now
+            began_s = time.process_time()
             self.tuning.sample(self.now, self._epoch)
+            # With hundreds of ops a sample is slow, and no task is given out meanwhile.
+            spent_s = time.process_time() - began_s
+            self._sampled = now + spent_s / _SLOW_SAMPLE_SHARE * (spent_s > _SLOW_SAMPLE_S)
         if now >= self._trimmed + _TRIM_EVERY_S:
             self._trimmed = now
             self._ledger.trim_unused()
-        self.due = min(self._sampled + self.tuning.interval_s, self._watched + _WATCH_EVERY_S)
+        self.due = min(
+            self._sampled + self.tuning.interval_s, self._watched + _WATCH_EVERY_S, self._memory_due
+        )
 
     def close(self) -> None:
         self.closed = True

@@ -39,6 +39,8 @@ class Worker:
     timed_out: bool = False
     place: tuple[str, int] | None = None  # a remote worker has this, once it is ready, and never a pid
     remote_label: str = ""
+    group: int = 0  # as in Spawn
+    memory_bytes: int = 0
 
     def signal(self, number: int) -> None:
         if self.pid is not None:
@@ -101,6 +103,9 @@ class Pool:
         self.chunker = Chunker(stage)
         self.counters = Counters()
         self.function_s = [0.0] * len(stage.node.functions)  # since the last window
+        self.memory_bytes = 0  # of all its workers, beside the ring
+        self.worker_bytes = 0  # of the largest, at a recent peak; 0 until it has done a task
+        self.shared_process: int | None = None  # which one its first worker is in; see `crowding.py`
         self.restarts = 0
         self.cannot_overlap = False  # its function draws from generators that its rows would share
         self.failed_starts = 0  # in a row

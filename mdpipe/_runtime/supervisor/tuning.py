@@ -37,6 +37,7 @@ class Tuning:
         monitor: Monitor,
         resize: Callable[[str, int | None, int | None, int | None], None],
         send: Callable[[Any], None],
+        overhead_bytes: Callable[[], int],
     ) -> None:
         settings = plan.settings
         voice = Voice(settings.autotune_implied, settings.from_loader, plan.cluster and plan.cluster.name)
@@ -48,14 +49,16 @@ class Tuning:
         self.budget = self.total
         self.dispatcher = dispatcher
         self.profiled = False
+        self.ended = False  # it has given up its processes, and claims no share
         self.peers: Sequence[Tuning] = [self]  # all of the process's pipelines
         self._settings = settings
         self._monitor = monitor
         self._resize = resize
         self._send = send
+        self._overhead_bytes = overhead_bytes
         self._window: Window | None = None
         self._stepped = time.monotonic()  # when the trainer last read from it
-        self._said_held_back = False
+        self._mappable_bytes = limits.mappable_bytes()
         self._unreported: list[Action] = []  # to the profiler; a peer's sample can act on this pipeline too
         self._judged = 0.0
         self._apply([], self._tuner.start())
@@ -101,13 +104,6 @@ class Tuning:
         self._apply(actions, lines)
         if self.profiled:
             self._report(now, window, last)
-        if self.dispatcher.held_back and not self._said_held_back:
-            self._said_held_back = True
-            text = (
-                f"Prefetching is held back to stay within the memory budget of {self.budget.memory_bytes:,} "
-                "bytes, so some workers and ring depth go unused; config.set_memory_budget raises it"
-            )
-            self._send(messages.Log(WARNING, text))
 
     def join(self, size: messages.ClusterSize) -> None:
         """The pipeline has reached its cluster, or the cluster has changed in size."""
@@ -122,25 +118,29 @@ class Tuning:
         self._send(messages.Measured(now, window, actions, verdict))
 
     def share_out(self, now: float) -> None:
-        if len(self.peers) == 1:
-            self._set_budget(self.total)
+        whole = self.total.memory_bytes
+        total = replace(self.total, memory_bytes=max(whole - self._overhead_bytes(), whole // 4))
+        peers = [peer for peer in self.peers if peer is self or not peer.ended]
+        if len(peers) == 1:
+            self._set_budget(total)
             return
-        idle = [now - peer._stepped > _IDLE_AFTER_S for peer in self.peers]
-        demands = [
-            peer._ask(partial(peer._tuner.demand, out), Demand(out)) for peer, out in zip(self.peers, idle)
-        ]
-        budgets = self._ask(lambda: share(self.total, demands), [peer.budget for peer in self.peers])
-        for peer, budget, out in zip(self.peers, budgets, idle):
+        idle = [now - peer._stepped > _IDLE_AFTER_S for peer in peers]
+        demands = [peer._ask(partial(peer._tuner.demand, out), Demand(out)) for peer, out in zip(peers, idle)]
+        budgets = self._ask(lambda: share(total, demands), [peer.budget for peer in peers])
+        for peer, budget, out in zip(peers, budgets, idle):
             peer._set_budget(replace(budget, remote_cores=peer.total.remote_cores))
             if out:
                 peer._apply(*peer._ask(partial(peer._tuner.fit, budget), _NO_CHANGE))
 
     def _set_budget(self, budget: Budget) -> None:
         self.budget = budget
-        others = sum(peer.dispatcher.ledger.used_bytes for peer in self.peers if peer is not self)
-        workers = sum(op.workers * op.worker_bytes for op in self._window.ops) if self._window else 0
-        ring_bytes = max(budget.memory_bytes - workers, budget.memory_bytes // 4)
-        self.dispatcher.set_budget(self.total.memory_bytes - others, ring_bytes, self.total.cores)
+        self.size_rings()
+
+    def size_rings(self) -> None:
+        """Rings get what the workers leave of this pipeline's share, and always enough to go on."""
+        whole, workers = self.total.memory_bytes, sum([pool.memory_bytes for pool in self.dispatcher.pools])
+        ring_bytes = max(self.budget.memory_bytes - workers, whole // (4 * len(self.peers)))
+        self.dispatcher.set_budget(whole, int(min(ring_bytes, self._mappable_bytes)), self.total.cores)
 
     def _apply(self, actions: list[Action], lines: list[Line]) -> None:
         if self.profiled:

@@ -54,14 +54,17 @@ class Watchdog:
         key, index, _ = segment.read_status(self._segment_fd, worker.cell)
         return key, index
 
+    def is_queued(self, worker: Worker) -> bool:
+        """Whether it is in a shared process, and it is not its turn to run."""
+        return bool(worker.group and segment.read_status(self._segment_fd, worker.cell)[segment.QUEUED])
+
     def post_mortem(self, worker: Worker, task: Task | None, exit_cause: str) -> tuple[int, Failure]:
         """The key of the row that a worker died on, or 0, and the failure if it comes to that."""
         node, (key, index) = worker.pool.node, self._row_of(worker)
         wanted = task is not None and not task.run.abandoned
         overlapped = task is not None and worker.pool.stage.concurrency > 1 and not task.row_by_row
-        if (
-            overlapped or not wanted or (worker.timed_out and key != worker.seen_key)
-        ):  # it got past that row at last
+        got_past = worker.timed_out and key != worker.seen_key  # the slow row ended just before the kill
+        if overlapped or not wanted or got_past:
             key = 0
         cause = f"it kills every worker that runs it: the last ({worker.label}) {exit_cause}"
         if worker.timed_out:
@@ -112,6 +115,9 @@ class Watchdog:
                 or worker.timed_out
                 or now - worker.since < shortest / 8
             ):
+                continue
+            if self.is_queued(worker):
+                worker.since = now
                 continue
             if worker.task is not None and worker.task.run.abandoned:
                 if now - worker.since > _ABANDONED_GRACE_S:

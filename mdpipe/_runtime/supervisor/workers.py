@@ -9,6 +9,7 @@ import signal
 import time
 from collections.abc import Callable
 from functools import partial
+from itertools import count
 from typing import Any, Protocol
 
 from mdpipe._plan.errors import Failure
@@ -50,6 +51,8 @@ class WorkerManager:
         self._starting = 0
         self._loaded = False  # the template has forked since the ops were shipped
         self._killed = False
+        self._groups: dict[int, int] = {}  # for each shared process that is alive, its number in Spawn
+        self._group_numbers = count(1)
         self._shortfalls: dict[Pool, str] = {}  # told once all starts have been answered
         loop.add(template, self._on_template)
 
@@ -74,10 +77,24 @@ class WorkerManager:
     def dismiss(self, worker: Worker) -> None:
         """An idle worker leaves when its channel closes. Any other is killed, and its task is redone."""
         worker.leaving = True
-        if worker not in worker.pool.idle:
+        self._close_group(worker)
+        if worker.group or worker not in worker.pool.idle:
             worker.signal(signal.SIGKILL)
         worker.pool.remove(worker)
         self._hang_up(worker)
+
+    def _close_group(self, worker: Worker) -> None:
+        """Its process is ending, so no new worker may join it."""
+        self._groups = {index: group for index, group in self._groups.items() if group != worker.group}
+
+    def _group_for(self, pool: Pool, number: int) -> int:
+        if number or pool.shared_process is None:
+            return 0
+        return self._groups.setdefault(pool.shared_process, next(self._group_numbers))
+
+    @property
+    def live_template_pid(self) -> int | None:
+        return None if self._killed else self.template_pid
 
     def adjust(self) -> None:
         """Every pool gets its first worker before any gets its second."""
@@ -102,7 +119,8 @@ class WorkerManager:
         cell = next(
             cell for cell in range(segment.TRAINER_CELL + 1, segment.CELLS) if cell not in self.by_cell
         )
-        spawn = messages.Spawn(pool.node.stage, pool.free_number(), cell, pool.size)
+        number = pool.free_number()
+        spawn = messages.Spawn(pool.node.stage, number, cell, pool.size, self._group_for(pool, number))
         try:
             ours, theirs = channel.pair()
             with theirs:
@@ -113,7 +131,7 @@ class WorkerManager:
         except OSError as error:
             return self._cannot_grow(pool, str(error))
         link = Channel(ours, messages.ALL)
-        worker = self.by_cell[cell] = Worker(pool, spawn.worker, cell, link, time.monotonic())
+        worker = self.by_cell[cell] = Worker(pool, number, cell, link, time.monotonic(), group=spawn.group)
         pool.workers.append(worker)
         self._starting += 1
         self._loop.add(link, partial(self._on_worker, worker))
@@ -183,16 +201,21 @@ class WorkerManager:
             elif worker.leaving:
                 worker.signal(signal.SIGKILL)
         else:
-            if worker.channel is not None:
-                self._loop.read(worker.channel)  # it may have finished its task first
-            self._forget(worker)
-            self._listener.on_exit(worker, message.cause or exit_cause(message.code))
-            pool.failed_starts += not worker.ready and not worker.leaving
-            if pool.failed_starts >= _MAX_FAILED_STARTS + pool.size:
-                self._shipped = False
-                cause = f"its workers die as they start: the last {message.cause or exit_cause(message.code)}"
-                self._listener.fail(Failure(pool.node.name, cause))
+            self._close_group(worker)
+            for cell in (message.cell, *message.others):
+                self._on_exit(self.by_cell[cell], message.cause or exit_cause(message.code))
         self.adjust()
+
+    def _on_exit(self, worker: Worker, cause: str) -> None:
+        pool = worker.pool
+        if worker.channel is not None:
+            self._loop.read(worker.channel)  # it may have finished its task first
+        self._forget(worker)
+        self._listener.on_exit(worker, cause)
+        pool.failed_starts += not worker.ready and not worker.leaving
+        if pool.failed_starts >= _MAX_FAILED_STARTS + pool.size:
+            self._shipped = False
+            self._listener.fail(Failure(pool.node.name, f"its workers die as they start: the last {cause}"))
 
     def _forget(self, worker: Worker) -> None:
         self._hang_up(worker)
@@ -207,7 +230,7 @@ class WorkerManager:
                 os.killpg(self.template_pid, signal.SIGKILL)
             except (ProcessLookupError, PermissionError):
                 pass
-        self._shipped, self._starting = False, 0
+        self._shipped, self._starting, self._groups = False, 0, {}
         self._loop.remove(self._template)
         for worker in list(self.by_cell.values()):
             self._forget(worker)

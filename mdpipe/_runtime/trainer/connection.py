@@ -81,7 +81,7 @@ class Connection:
         undo.enter_context(ours)
         passed.enter_context(theirs)
         self._channel = Channel(ours, messages.ALL)
-        opened = messages.Open(plan, self.template.pid, sizes)
+        opened = messages.Open(plan, self.template.pid, sizes, isinstance(ops, packing.PackedOps))
         link.open(opened, [theirs.fileno(), to_template.fileno(), *self._files])
         if not isinstance(ops, packing.PackedOps):  # those wait for `ship`
             self._channel.send(messages.Ship(), [stacks.fd])
@@ -183,6 +183,11 @@ class Connection:
         released = [self._released.popleft() for _ in range(len(self._released))]
         self._leases -= len(released)
         self._channel.send(messages.Took(self._taken, released))
+
+    @property
+    def is_revoked(self) -> bool:
+        """Whether the supervisor has taken back the slots of deliveries that were not acknowledged."""
+        return bool(self._status[segment.REVOKED] == self._generation)
 
     def take(self, delivery: messages.Deliver) -> tuple[tuple[str, ...], int, Iterator[tuple[Any, ...]]]:
         body, start, stop, edits = delivery.piece

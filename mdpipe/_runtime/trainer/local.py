@@ -24,6 +24,7 @@ from mdpipe._runtime.trainer.backend import Backend, OnNotices, Rows
 from mdpipe._runtime.trainer.connection import Connection
 from mdpipe._schedule.op_run import End
 from mdpipe._schedule.resume import Cursor, RunId
+from mdpipe._shm.mapping import address_space_advice
 
 
 @contextmanager
@@ -163,10 +164,23 @@ class LocalBackend(Backend):
                 on_notices(message.notices)
             if isinstance(message, messages.Deliver):
                 self._has_run = True
-                return Rows(*self._open.take(message))
+                return self._take(message)
             if message.content is not None:
                 content: End | Failure | Lost = message.content
                 return content
+
+    def _take(self, delivery: messages.Deliver) -> Rows | Lost:
+        """Rows count only if they were not revoked by the time that they were acknowledged."""
+        connection = self._open
+        try:
+            rows = None if connection.is_revoked else Rows(*connection.take(delivery))
+        except Exception as error:
+            if connection.is_revoked:
+                return messages.GAVE_WAY
+            if isinstance(error, MemoryError):
+                raise PipelineError(f"The trainer cannot copy a batch; {address_space_advice()}") from error
+            raise
+        return messages.GAVE_WAY if rows is None or connection.is_revoked else rows
 
     def supply(self, run: RunId, items: list[Any]) -> None:
         self._open.supply(run, items)
@@ -196,6 +210,8 @@ class LocalBackend(Backend):
         self._sizes = lost.sizes or self._sizes
         template, failure = self._open.template, lost.failure
         self.interrupt()
+        if lost.gave_way:
+            return
         if lost.loaded is None:
             failure = Failure("Loading the pipeline", f"the process {exit_cause(template.code or 0)}")
         if lost.loaded or (lost.loaded is None and template.code == -signal.SIGKILL):

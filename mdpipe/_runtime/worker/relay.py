@@ -53,6 +53,11 @@ class Relay:
     def attach(self, channel: Channel) -> None:
         self._channel, self._pid, self._lock = channel, os.getpid(), threading.RLock()
 
+    def switch(self, channel: Channel) -> None:
+        """In a shared process: to the channel of the worker whose turn it is."""
+        with self._lock:
+            self._channel = channel
+
     def follow(self, handlers: set[tuple[str, str, str]]) -> None:
         """The trainer has these handlers, so their copies here stay silent."""
         self._trainers = handlers

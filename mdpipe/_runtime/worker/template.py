@@ -17,12 +17,13 @@ import sys
 import warnings
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
+from dataclasses import dataclass
 from typing import Any, NoReturn
 
 from mdpipe._ops.context import describe
 from mdpipe._ops.op import Op
 from mdpipe._plan.plan import Plan
-from mdpipe._runtime import messages, processes
+from mdpipe._runtime import channel, messages, processes
 from mdpipe._runtime.channel import Channel, Closed
 from mdpipe._runtime.children import flush_output
 from mdpipe._runtime.cluster import ClusterLink
@@ -32,6 +33,7 @@ from mdpipe._runtime.shipping.loading import Package
 from mdpipe._runtime.shipping.restoring import Restorer
 from mdpipe._runtime.worker import worker
 from mdpipe._runtime.worker.relay import Relay
+from mdpipe._runtime.worker.shared import SharedProcess
 
 
 def _reopen_files(ours: Sequence[int]) -> None:
@@ -63,6 +65,14 @@ def _next_descriptors(fd: int) -> list[int]:
     return numbers
 
 
+@dataclass
+class _Group:
+    """A shared process."""
+
+    control: Channel
+    cells: list[int]  # of its workers; the first one names the process
+
+
 class _Template:
     def __init__(self, fd: int, segment_fd: int, stack_fd: int, loaded: tuple[Plan, list[Op]] | None) -> None:
         import multiprocess  # only here: it lets dill extend the standard pickler
@@ -76,6 +86,7 @@ class _Template:
         self._inherited = loaded
         self._loaded = loaded
         self._children: dict[int, Any] = {}
+        self._groups: dict[int, _Group] = {}
         self._link: ClusterLink | None = None
         self._remote: set[int] = set()  # stages
         self._pid = os.getpid()
@@ -100,8 +111,16 @@ class _Template:
                 self._handle(pending.popleft())
             for cell, child in list(self._children.items()):
                 if child.exitcode is not None:
-                    self._relay.send(messages.Exited(cell, child.exitcode))
+                    self._relay.send(messages.Exited(cell, child.exitcode, others=self._end_group(cell)))
                     self._children.pop(cell).close()
+
+    def _end_group(self, cell: int) -> tuple[int, ...]:
+        """The cells of the other workers in a process that has exited."""
+        for number, group in self._groups.items():
+            if group.cells[0] == cell:
+                self._groups.pop(number).control.close()
+                return tuple(group.cells[1:])
+        return ()
 
     def _link_sockets(self) -> list[socket.socket]:
         return [] if self._link is None else [self._link.socket]
@@ -162,34 +181,66 @@ class _Template:
         gc.freeze()  # so that collections in the workers do not copy these pages
 
     def _spawn(self, spawn: messages.Spawn, fd: int) -> None:
-        child = self._fork.Process(target=self._become_worker, args=(spawn, fd))
+        try:
+            if not spawn.group:
+                self._fork_child(spawn, fd)
+            elif spawn.group not in self._groups:
+                self._start_group(spawn, fd)
+        except OSError as error:
+            self._relay.send(messages.Spawned(spawn.cell, None, str(error)))
+            return
+        cell = spawn.cell
+        if (group := self._groups.get(spawn.group)) is not None:
+            group.cells.append(cell)
+            group.control.send(spawn, [fd])
+            cell = group.cells[0]
+        self._relay.send(messages.Spawned(spawn.cell, self._children[cell].pid))
+
+    def _start_group(self, spawn: messages.Spawn, fd: int) -> None:
+        ours, theirs = channel.pair()
+        self._groups[spawn.group] = _Group(Channel(ours, messages.ALL), [])
+        with theirs:
+            try:
+                self._fork_child(spawn, fd, theirs)
+            except OSError:
+                self._groups.pop(spawn.group).control.close()
+                raise
+
+    def _fork_child(self, spawn: messages.Spawn, fd: int, control: socket.socket | None = None) -> None:
+        child = self._fork.Process(target=self._become_worker, args=(spawn, fd, control))
         pipes: list[int] = []
         try:
             pipes = _next_descriptors(fd)[:4]
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore", DeprecationWarning)  # a user's module may start a thread
                 child.start()
-        except OSError as error:
+        except OSError:
             for leaked in pipes:  # `start` opens two pipes, and leaves them open if the fork fails
                 with suppress(OSError):
                     os.close(leaked)
-            self._relay.send(messages.Spawned(spawn.cell, None, str(error)))
-            return
+            raise
         self._children[spawn.cell] = child
-        self._relay.send(messages.Spawned(spawn.cell, child.pid))
 
-    def _become_worker(self, spawn: messages.Spawn, fd: int) -> NoReturn:
+    def _become_worker(self, spawn: messages.Spawn, fd: int, control: socket.socket | None) -> NoReturn:
         assert self._loaded is not None
         plan, ops = self._loaded
-        worker.die_with(self._pid, plan.stages[spawn.stage].name)
+        worker.die_with(self._pid, "mdpipe shared" if spawn.group else plan.stages[spawn.stage].name)
         signal.set_wakeup_fd(-1)
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         warnings.filters.pop(0)  # type: ignore[attr-defined]
         self._channel.close()
         for each in (self._woken, self._waker, *self._link_sockets()):
             each.close()
+        for group in self._groups.values():
+            group.control.close()
         _reopen_files(self._files)
-        worker.main(plan, ops, spawn, fd, self._files[0], self._relay)
+        if control is None:
+            worker.main(plan, ops, spawn, fd, self._files[0], self._relay)
+        else:
+            os.close(fd)  # it comes again, as those of the later workers do
+            with suppress(Closed):
+                shared = SharedProcess(plan, ops, self._files[0], self._relay)
+                shared.serve(Channel(control, messages.ALL, carries_fds=True))
         flush_output()
         os._exit(0)  # without waiting for threads or processes that user code started
 

@@ -58,14 +58,20 @@ def _refused(
 
 class TaskRunner:
     def __init__(
-        self, host: Host, node: PlanNode, receive: Callable[[], Any], relay: Relay, mappings: Mappings
+        self,
+        host: Host,
+        node: PlanNode,
+        receive: Callable[[], Any],
+        relay: Relay,
+        mappings: Mappings,
+        stopwatch: Stopwatch,
     ) -> None:
         self._host = host
         self._node = node
         self._receive = receive
         self._relay = relay
         self._mappings = mappings
-        self._stopwatch = Stopwatch()
+        self._stopwatch = stopwatch
 
     def serve(self, spawn: messages.Spawn) -> None:
         """Until the supervisor hangs up."""
@@ -140,6 +146,6 @@ def main(
     channel = open_channel(fd)
     relay.attach(channel)
     host = Host(plan, ops, segment.open_status(segment_fd, spawn.cell))
-    TaskRunner(host, plan.stages[spawn.stage], channel.receive, relay, Mappings(segment_fd, Fatal)).serve(
-        spawn
-    )
+    TaskRunner(
+        host, plan.stages[spawn.stage], channel.receive, relay, Mappings(segment_fd, Fatal), Stopwatch()
+    ).serve(spawn)
