@@ -33,6 +33,7 @@ class ShuffleOp(BufferedOp):
             f"{self.size:,}-row shuffle buffer",
             "use a smaller buffer_size. A file source shuffles through such a buffer by default: give it "
             "shuffle=Shuffle.FILES, and add a .shuffle(buffer_size) that fits",
+            self.size,
         )
 
     def arrange(self, state: Buffer) -> Arrangement:

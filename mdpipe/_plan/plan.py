@@ -30,8 +30,9 @@ class Calls(NamedTuple):
 class BufferInfo(NamedTuple):
     """The rows that an op keeps, in words, for a warning about memory."""
 
-    name: str  # "buffer of 10,000 rows"
+    name: str  # "10,000-row shuffle buffer"
     advice: str  # how to make it smaller
+    rows: int = 0  # when it is full, if that is known
 
 
 class RngId(NamedTuple):

@@ -1,4 +1,4 @@
-"""The memory budget holds for all of a trainer's pipelines, as the kernel counts it, or one warning says why."""
+"""The memory budget holds for all pipelines, as the kernel counts it, or one warning says why not."""
 
 import contextlib
 import os
@@ -157,9 +157,9 @@ def test_a_row_that_kills_a_shared_process_is_the_one_blamed():
         first_column(branches[0].concat(branches[1:]))
 
 
-@pytest.mark.parametrize("count", [5, pytest.param(16, marks=slow)])
+@pytest.mark.parametrize("count", [3, pytest.param(16, marks=slow)])
 def test_idle_pipelines_give_way_and_go_on_where_they_were(count, caplog):
-    budget = (200 if count == 16 else 160) * MIB
+    budget = (200 if count == 16 else 128) * MIB
     ds.config.set_memory_budget(budget)
     dataset = numbers(400).map(lambda x: np.full(MIB // 8, x)).batch(2)
     with contextlib.ExitStack() as stack:

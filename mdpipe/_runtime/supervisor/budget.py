@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from mdpipe._runtime.supervisor.dispatch import Dispatcher
 from mdpipe._runtime.supervisor.memory import Meter, own_bytes
@@ -30,11 +30,14 @@ class Member(Protocol):
     closed: bool
     now: float  # when something last happened in it
     read_at: float  # when the trainer last took rows from it
+    started_at: float  # when the trainer last set its position
+    over_budget: bool  # it has been found to need more than there is
 
     @property
     def budget_bytes(self) -> int: ...
     def measure(self, now: float, exact: bool = False) -> None: ...
     def is_idle(self, now: float) -> bool: ...
+    def can_rewind(self) -> bool: ...
     def drop_prefetched(self) -> None: ...
     def end_processes(self) -> None: ...
     def cut(self, pool: Pool, size: int, at_once: bool) -> None: ...
@@ -50,8 +53,9 @@ class MemoryGuard:
         self._pipelines = pipelines
         self._own_bytes = 0
         self._exact_at = 0.0
-        self._cuts: dict[str, str] = {}  # by op: not told yet
-        self._said_broken = self._said_tight = False
+        self._cuts: dict[str, str] = {}  # in words, by op
+        self._advised: set[str] = set()  # a second pipeline with the same trouble draws no second warning
+        self._said_tight = False
 
     def _live(self) -> list[Member]:
         return [each for each in self._pipelines if not each.closed]
@@ -61,9 +65,7 @@ class MemoryGuard:
         return self._own_bytes + sum([each.meter.template_bytes for each in self._live()])
 
     def _used_bytes(self) -> int:
-        return self._own_bytes + sum(
-            [each.meter.nbytes + each.dispatcher.ledger.nbytes for each in self._live()]
-        )
+        return self._own_bytes + sum(map(_held_bytes, self._live()))
 
     def check(self, running: Member, now: float, has_delivered: bool) -> float:
         """Returns the time until the next check, which is shorter the less room there is."""
@@ -71,7 +73,8 @@ class MemoryGuard:
         for each in self._live():
             if each is running or each.now > each.meter.measured:
                 each.measure(now)
-        if self._used_bytes() > budget and now >= self._exact_at + _EXACT_EVERY_S:
+        pause_s = _EXACT_EVERY_S * (10 if running.over_budget else 1)
+        if self._used_bytes() > budget and now >= self._exact_at + pause_s:
             self._exact_at = now
             for each in self._live():
                 each.measure(now, exact=True)
@@ -79,15 +82,16 @@ class MemoryGuard:
             self._take_back(running, now)
         if has_delivered:  # until then a buffer may be filling, and its warning is the one to give
             self._tell_of_limits(running)
-        if self._said_broken:
+        if running.over_budget:
             return _PAUSES_S[1]
         room_s = (1.2 * budget - self._used_bytes()) / _GROWTH_BYTES_PER_S
         return min(max(room_s, _PAUSES_S[0]), _PAUSES_S[1])
 
     def _take_back(self, running: Member, now: float) -> None:
-        budget = running.budget_bytes
-        others = [each for each in self._live() if each is not running]
-        idle = sorted((each for each in others if each.is_idle(now)), key=lambda each: each.read_at)
+        budget, live = running.budget_bytes, self._live()
+        latest = max(live, key=lambda each: each.read_at)
+        others = sorted((each for each in live if each is not latest), key=lambda each: each.read_at)
+        idle = [each for each in others if each is not running and each.is_idle(now)]
         for each in idle:
             each.dispatcher.ledger.trim(0)
         for each in idle:
@@ -96,20 +100,22 @@ class MemoryGuard:
         for each in idle:
             if self._used_bytes() > budget:
                 each.end_processes()
-        # Rings fall to their least as their rows are read, so no worker goes for what is above that.
         excess = self._used_bytes() - budget
-        for each in self._live():
-            ledger = each.dispatcher.ledger
-            if each not in idle:
-                excess -= max(0, ledger.nbytes - budget // 4)
-        # A pipeline that was read a moment ago will give way soon, if the trainer has left it.
-        if any(each not in idle and each.read_at < running.read_at > now - 1 for each in others):
-            excess -= sum(each.meter.nbytes for each in others if each not in idle and each.is_idle(now + 1))
-        for each in (*idle, running):
-            excess = self._cut_pools(each, excess, budget)
-        if excess > (_TOLERANCE - 1) * budget and not self._said_broken:
-            self._said_broken = True
-            running.warn(self._account(running))
+        for each in live:
+            if each in idle or each.closed:
+                continue
+            if each.read_at < latest.started_at and each.can_rewind():  # the trainer has only just left it
+                excess -= _held_bytes(each)
+            else:  # rings fall to their least as their rows are read, so no worker goes for the rest
+                excess -= max(0, each.dispatcher.ledger.nbytes - budget // 4)
+        for each in (*others, latest):
+            excess = excess if each.closed else self._cut_pools(each, excess, budget)
+        if excess > (_TOLERANCE - 1) * budget and not latest.over_budget:
+            latest.over_budget = True
+            text, advice = self._account(latest)
+            if advice not in self._advised:
+                self._advised.add(advice)
+                latest.warn(f"{text}. Raise it with config.set_memory_budget, or {advice}")
 
     def _cut_pools(self, pipeline: Member, excess: int, budget: int) -> int:
         """The largest workers go first. Returns what is left of the excess."""
@@ -131,11 +137,11 @@ class MemoryGuard:
             largest = max(worker.memory_bytes for worker in pool.workers)
             pipeline.cut(pool, size, urgent)
             if size < before:
-                self._cuts[pool.node.name] = f"{pool.node.name} to {size} (each holds up to {_mib(largest)})"
+                self._cuts[pool.node.name] = f"{pool.node.name} to {size} so far (each has {_mib(largest)})"
         return excess
 
     def _tell_of_limits(self, running: Member) -> None:
-        if self._said_broken or self._said_tight or not (self._cuts or running.dispatcher.held_back):
+        if self._advised or self._said_tight or not (self._cuts or running.dispatcher.held_back):
             return
         self._said_tight = True
         within = f"to stay within the memory budget of {running.budget_bytes:,} bytes"
@@ -146,42 +152,68 @@ class MemoryGuard:
             text = f"Prefetching is held back {within}, so some workers and ring depth go unused"
         running.warn(f"{text}; config.set_memory_budget raises it")
 
-    def _account(self, running: Member) -> str:
+    def _account(self, pipeline: Member) -> tuple[str, str]:
         """The largest holders, and what to do about the first."""
+        pools = pipeline.dispatcher.pools
         alike: dict[str, list[Pool]] = defaultdict(list)
-        for pool in running.dispatcher.pools:
+        for pool in pools:
             alike[pool.node.name.partition("(")[0]].append(pool)
-        others = [each for each in self._live() if each is not running]
+        others = [each for each in self._live() if each is not pipeline]
         holders = [
-            *map(_holder, alike.values()),
-            (
-                running.meter.template_bytes + self._own_bytes,
+            *(_holder(group, pools) for group in alike.values()),
+            _Holder.of(
+                pipeline.meter.template_bytes + self._own_bytes,
                 "the supervisor and the process that loads the ops",
                 "keep large data in NumPy arrays or files, not in Python objects",
             ),
-            (running.dispatcher.ledger.nbytes, "rows between ops", "use smaller batches"),
-            (
-                sum(each.meter.nbytes + each.dispatcher.ledger.nbytes for each in others),
+            _Holder.of(pipeline.dispatcher.ledger.nbytes, "rows between ops", "use smaller batches"),
+            _Holder.of(
+                sum(map(_held_bytes, others)),
                 f"{len(others)} other pipeline{'s' * (len(others) != 1)}",
                 "close the iterators that you no longer read",
             ),
         ]
         holders.sort(reverse=True)
-        named = [f"{_mib(nbytes)} in {what}" for nbytes, what, _ in holders[:3] if nbytes > holders[0][0] / 8]
-        return (
-            f"The memory budget of {_mib(running.budget_bytes)} cannot be kept: {_mib(self._used_bytes())} "
-            f"are in use so far, with {', '.join(named)}. Raise it with config.set_memory_budget, or "
-            f"{holders[0][2]}"
-        )
+        named = "; ".join(each.text for each in holders[:3] if each.nbytes > holders[0].nbytes / 8)
+        budget, used = _mib(pipeline.budget_bytes), _mib(self._used_bytes())
+        return f"The memory budget of {budget} cannot be kept. Of {used} so far, {named}", holders[0].advice
 
 
-def _holder(pools: list[Pool]) -> tuple[int, str, str]:
-    """The bytes of some pools of one kind of op, what holds them, and how to make them fewer."""
-    node = max(pools, key=lambda pool: pool.memory_bytes).node
-    name = node.name + f" and {len(pools) - 1} more like it" * (len(pools) > 1)
-    nbytes, workers = sum(pool.memory_bytes for pool in pools), sum(len(pool.workers) for pool in pools)
+class _Holder(NamedTuple):
+    nbytes: int  # that it holds, or is about to
+    text: str
+    advice: str
+
+    @staticmethod
+    def of(nbytes: int, what: str, advice: str) -> _Holder:
+        return _Holder(nbytes, f"{_mib(nbytes)} are in {what}", advice)
+
+
+def _held_bytes(pipeline: Member) -> int:
+    return pipeline.meter.nbytes + pipeline.dispatcher.ledger.nbytes
+
+
+def _holder(alike: list[Pool], pools: list[Pool]) -> _Holder:
+    """Of the pools of one kind of op."""
+    node = max(alike, key=lambda pool: pool.memory_bytes).node
+    name = node.name + f" and {len(alike) - 1} more like it" * (len(alike) > 1)
+    nbytes, workers = sum(pool.memory_bytes for pool in alike), sum(len(pool.workers) for pool in alike)
     if node.buffer is not None:
-        return nbytes, f"the {node.buffer.name} of {name}", node.buffer.advice
-    if workers > len(pools):
-        return nbytes, f"the {workers} workers of {name}", "give that op fewer workers"
-    return nbytes, f"the worker of {name}", "make that op keep less, such as a smaller cache"
+        holder = _Holder.of(nbytes, f"the {node.buffer.name} of {name}", node.buffer.advice)
+        if (full := sum(_full_buffer_bytes(pool, pools) for pool in alike)) > nbytes:
+            return _Holder(
+                full, f"{holder.text}, which is still filling, to up to {_mib(full)}", holder.advice
+            )
+        return holder
+    if workers > len(alike):
+        return _Holder.of(nbytes, f"the {workers} workers of {name}", "give that op fewer workers")
+    return _Holder.of(nbytes, f"the worker of {name}", "make that op keep less, such as a smaller cache")
+
+
+def _full_buffer_bytes(pool: Pool, pools: list[Pool]) -> int:
+    """From the size of its input's rows so far. 0 once it gives rows, since it is then as full as it gets."""
+    if pool.node.buffer is None or pool.counters.rows:
+        return 0
+    feeders = [pools[node.stage].counters for node in pool.node.pools_before()]
+    rows = sum(each.rows for each in feeders)
+    return pool.node.buffer.rows * sum(each.output_bytes for each in feeders) // max(rows, 1)

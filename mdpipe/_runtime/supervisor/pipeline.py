@@ -68,7 +68,8 @@ class Pipeline:
             plan, self._dispatcher, self._monitor, self.resize, self._send, guard.overhead_bytes
         )
         self.meter = Meter(self._dispatcher.pools)
-        self.read_at = self.now
+        self.read_at = self.started_at = self.now
+        self.over_budget = False
         self._guard = guard
         self._restartable = opened.restartable
         self._idle_after_s = _FIRST_IDLE_S
@@ -140,7 +141,7 @@ class Pipeline:
 
     def _start(self, start: messages.Start) -> None:
         self._generation, self._epoch = start.generation, start.cursor.epoch
-        self.read_at, self._gave_way = self.now, False
+        self.read_at, self.started_at, self._gave_way = self.now, self.now, False
         self._drop_work()
         if self._broken is not None:
             self._tell(self._broken)
@@ -245,7 +246,7 @@ class Pipeline:
     def is_idle(self, now: float) -> bool:
         return now > self.read_at + self._idle_after_s and not self._monitor.trainer(now)[2]
 
-    def _can_rewind(self) -> bool:
+    def can_rewind(self) -> bool:
         """At no risk to the rows. A generator or a stateful function might not give the same ones again."""
         plan = self._plan
         risky = any(
@@ -256,7 +257,7 @@ class Pipeline:
     def drop_prefetched(self) -> None:
         """The trainer goes back to its position when it next reads, as after a lost worker."""
         generation = self._generation
-        if self._gave_way or self._broken is not None or not self._ledger.nbytes or not self._can_rewind():
+        if self._gave_way or self._broken is not None or not self._ledger.nbytes or not self.can_rewind():
             return
         # The trainer looks at this mark after it has acknowledged a delivery. So it either sees the mark and
         # drops those rows, or its acknowledgement is in the socket by now and their slots stay its own.
@@ -273,7 +274,7 @@ class Pipeline:
     def end_processes(self) -> None:
         """The trainer starts new ones when it next reads."""
         self.drop_prefetched()
-        if self.closed or self._broken is not None or not self._restartable or not self._can_rewind():
+        if self.closed or self._broken is not None or not self._restartable or not self.can_rewind():
             return
         workers = list(self._workers.by_cell.values())
         self._workers.close(at_once=True)
