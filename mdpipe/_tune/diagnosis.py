@@ -26,8 +26,8 @@ def diagnose(costs: Costs, budget: Budget, plan: Target, tuning: bool, voice: Vo
     slowest = max(costs.ops, key=lambda cost: cost.step_s * cost.activity / cost.op.workers)
     cause = plan.limit.cause
     crowded = findings.crowded_out(costs, budget) if cause in ("trainer", "cores", "no gain") else []
-    if computing := [cost for cost in crowded if not cost.waits]:  # which no resize would change
-        return _other_programs(computing[0], voice)
+    if any(not cost.waits for cost in crowded):  # no resize would change this
+        return _other_programs(crowded, voice)
     if costs.stale:
         return None
     if shortage := _shortage(slowest, costs, plan, tuning, voice):
@@ -40,7 +40,7 @@ def diagnose(costs: Costs, budget: Budget, plan: Target, tuning: bool, voice: Vo
         )
         return Diagnosis(congested[0], text, text)
     if crowded:
-        return _other_programs(crowded[0], voice)
+        return _other_programs(crowded, voice)
     if cause == "cores" and (budget.strict_cores or not findings.leaves_cores(costs, budget)):
         return _no_cores(costs, voice)
     if cause in ("trainer", "cores"):
@@ -76,9 +76,9 @@ def _shortage(cost: OpCost, costs: Costs, plan: Target, tuning: bool, voice: Voi
     return f"{name} has too few workers. With {workers}, {expect}{remedy}{instead}"
 
 
-def _other_programs(cost: OpCost, voice: Voice) -> Diagnosis:
-    text = f"{voice.subject(cost.op.name)} waits for cores that other programs use. Run them elsewhere."
-    return Diagnosis(cost.op.name, text, text)
+def _other_programs(crowded: list[OpCost], voice: Voice) -> Diagnosis:
+    text = findings.other_programs(crowded, voice)
+    return Diagnosis(findings.worst_hit(crowded).op.name, text, text)
 
 
 def _no_cores(costs: Costs, voice: Voice) -> Diagnosis:

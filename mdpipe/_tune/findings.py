@@ -41,6 +41,15 @@ def cores(costs: Costs, budget: Budget) -> str:
     return f"The job used {costs.cores_used:.1f} of {budget.cores:.3g} cores{others}."
 
 
+def worst_hit(crowded: Sequence[OpCost]) -> OpCost:
+    return max(crowded, key=lambda cost: cost.delay_s * cost.rows_per_step)
+
+
+def other_programs(crowded: Sequence[OpCost], voice: Voice) -> str:
+    name = voice.subject(worst_hit(crowded).op.name)
+    return f"{name} waits for cores that other programs use. Run them elsewhere."
+
+
 def could_overlap(cost: OpCost, voice: Voice) -> bool:
     """Whether an op waits, has the argument `concurrency`, and was not given it."""
     op = cost.op
@@ -105,6 +114,6 @@ def _overlap_advice(cost: OpCost, name: str) -> str:
         extra, verb = 1, "saving about {} for each"
     saving = f", {verb.format(show_bytes(extra * op.worker_bytes))}" if op.worker_bytes else ""
     return (
-        f"Workers wait for {cost.wait_s / own_time_s(cost):.0%} of their time in {name}. If it is safe to call "
-        f'from several threads, give concurrency="auto": {gain}{saving}.'
+        f"Workers wait for {cost.wait_s / own_time_s(cost):.0%} of their time in {name}. "
+        f'If it is safe to call from several threads, give concurrency="auto": {gain}{saving}.'
     )

@@ -53,8 +53,9 @@ class Narrator:
             self._warned = True
             judged = costs.window if costs and self._policy == "model" and not epoch.epoch_end else epoch
             lines += log.data_bound_lines(judged, level)
-            if costs and findings.crowded_out(costs, now.budget):
-                lines.append(Line(level, findings.cores(costs, now.budget)))
+            if costs and (crowded := findings.crowded_out(costs, now.budget)):
+                blame = findings.other_programs(crowded, self.voice)
+                lines.append(Line(level, f"{findings.cores(costs, now.budget)} So {blame}"))
         if self._policy == "classic":
             lines += [Line(INFO, note) for note in now.notes]
         elif not actions and costs:
