@@ -40,7 +40,8 @@ def test_prefetch_goes_to_the_device():
     batches = tensors(numbers(10).batch(2), "meta", prefetch=2)
     assert next(iter(batches))[0].is_meta
     assert (batches.stats().steps, len(batches)) == (3, 5)
-    assert json.loads(json.dumps(batches.state_dict()))["steps_after"] == 1
+    state = json.loads(json.dumps(batches.state_dict()))
+    assert (state["iterator"]["step"], state["steps_after"]) == (1, 0)
 
 
 def test_bad_arguments_are_refused():
