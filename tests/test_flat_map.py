@@ -1,5 +1,6 @@
 """One row of a flat_map may give any number of rows, and where tasks cut them changes nothing."""
 
+import contextlib
 import itertools
 import os
 import random
@@ -117,6 +118,7 @@ def test_workers_that_are_killed_within_a_row_change_nothing(mode):
             got.append(row[-1])
             if len(got) % 130 == 0:
                 for pid in iterator.stats().ops[-1].pids[:1]:
-                    os.kill(pid, signal.SIGKILL)
+                    with contextlib.suppress(ProcessLookupError):  # the budget may have just cut it
+                        os.kill(pid, signal.SIGKILL)
         assert iterator.stats().ops[-1].restarts
     assert got == expected

@@ -172,7 +172,7 @@ def test_idle_pipelines_give_way_and_go_on_where_they_were(count, caplog):
         assert not any(op.pids for op in iterators[0].stats().ops)
         for iterator in iterators[0], iterators[-1]:
             assert [batch[0, -1] for (batch,) in iterator] == list(range(6, 400, 2))
-    assert warnings(caplog, "died") == []
+    assert warnings(caplog, "died") == warnings(caplog, "Prefetching is off") == []
 
 
 @slow

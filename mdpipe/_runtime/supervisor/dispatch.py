@@ -54,7 +54,7 @@ class Dispatcher:
     def dispatch(self, now: float, paused: bool = False) -> None:
         """While it is `paused`, tasks that have begun go on, and no other begins."""
         for worker in self.waiting[:]:
-            self._grant(worker)
+            self.grant(worker)
         for pool in () if paused else self._downstream_first:
             idle = pool.idle
             at = len(idle) - 1
@@ -70,8 +70,8 @@ class Dispatcher:
                     break
                 at -= 1
 
-    def _acquire(self, pool: Pool, task: Task, nbytes: int) -> Extent | None:
-        urgent = pool.stage.is_urgent(task)
+    def _acquire(self, pool: Pool, task: Task, nbytes: int, urgent: bool = False) -> Extent | None:
+        urgent = urgent or pool.stage.is_urgent(task)
         limit = self.allowed_bytes if urgent else 0 if self.prefetch_off else self._prefetch_bytes
         return self.ledger.acquire(pool.ring, nbytes, self.ring_bytes, limit)
 
@@ -94,14 +94,15 @@ class Dispatcher:
         worker.needs_bytes = nbytes
         self.waiting.append(worker)
 
-    def _grant(self, worker: Worker) -> None:
+    def grant(self, worker: Worker, urgent: bool = False) -> None:
+        """Answer a worker that waits for a slot, if that can be done now."""
         task = worker.task
         assert task is not None
         if task.run.abandoned or slot_size(worker.needs_bytes) > self.allowed_bytes:
             self.refuse(worker, slot_size(worker.needs_bytes))
             return
         try:
-            slot = self._acquire(worker.pool, task, worker.needs_bytes)
+            slot = self._acquire(worker.pool, task, worker.needs_bytes, urgent)
         except OSError as error:
             self._answer(
                 worker, None, f"cannot reserve {worker.needs_bytes:,} bytes of shared memory: {error}"

@@ -404,6 +404,11 @@ class Pipeline:
         worker = min(
             dispatcher.waiting, key=lambda each: not (each.task and each.pool.stage.is_urgent(each.task))
         )
+        dispatcher.grant(
+            worker, urgent=True
+        )  # the rings' share may have shrunk, with room left in the budget
+        if not worker.needs_bytes:
+            return
         if dispatcher.prefetch_off or not self._plan.settings.ordered:
             dispatcher.refuse(worker, self._ledger.used_bytes + worker.needs_bytes)
             return
