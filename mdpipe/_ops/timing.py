@@ -11,7 +11,7 @@ from typing import Any
 from mdpipe._calls.coroutines import is_async
 from mdpipe._ops.context import TaskContext
 
-_CHEAP_PART_S = 30e-6  # for a row; timing a call takes about a hundredth of this
+_CHEAP_PART_S = 30e-6  # for a row; timing a call costs about half a microsecond
 _CHEAP_TASKS = 32  # of so many tasks with cheap rows, one is timed
 
 

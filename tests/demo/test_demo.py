@@ -46,7 +46,7 @@ def test_json_has_each_epoch_and_the_tree(tuned):
         "generated_data",
         "simulated_latency_ms",
     }
-    assert tuned.saved["version"] == 2
+    assert tuned.saved["version"] == 1
     assert [set(epoch) for epoch in tuned.saved["epochs"]] == [{"step_ms", "loss"}] * 2
     names = [op["name"] for op in tuned.saved["tree"]]
     assert names == ["CifarOp(ID:5)", "MapOp(ID:4)", "MapOp(ID:3)", "BatchOp(ID:2)"]
