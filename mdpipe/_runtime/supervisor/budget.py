@@ -26,13 +26,14 @@ class Member(Protocol):
     """What the budget needs of a pipeline."""
 
     meter: Meter
-    dispatcher: Dispatcher
     closed: bool
     now: float  # when something last happened in it
     read_at: float  # when the trainer last took rows from it
     started_at: float  # when the trainer last set its position
     over_budget: bool  # it has been found to need more than there is
 
+    @property
+    def dispatcher(self) -> Dispatcher: ...
     @property
     def budget_bytes(self) -> int: ...
     def measure(self, now: float, exact: bool = False) -> None: ...
