@@ -122,3 +122,27 @@ def test_workers_that_are_killed_within_a_row_change_nothing(mode):
                         os.kill(pid, signal.SIGKILL)
         assert iterator.stats().ops[-1].restarts
     assert got == expected
+
+
+@pytest.mark.slow
+def test_several_workers_stream_their_rows_in_order_through_a_kill_a_resize_and_a_resume():
+    ds.config.set_seed(1)
+    ds.config._set(chunk_units=2)
+
+    def some(x):
+        return (np.full(1 << 15, random.random()) for _ in range([150, 3, 0, 90][x % 4]))
+
+    dataset = numbers(9).flat_map(some, 3).map(lambda x: x[-1] + random.random()).shuffle(100)
+    with debug_mode():
+        expected = first_column(dataset)
+    with dataset.create_tuple_iterator(num_epochs=1, output_numpy=True) as iterator:
+        got = [next(iterator)[0] for _ in range(20)]
+        streaming = iterator.stats().ops[1]
+        os.kill(streaming.pids[0], signal.SIGKILL)
+        got += [next(iterator)[0] for _ in range(100)]
+        iterator.resize(streaming.name, 2)
+        got += [next(iterator)[0] for _ in range(100)]
+        state = iterator.state_dict()
+    with dataset.create_tuple_iterator(num_epochs=1, output_numpy=True) as iterator:
+        iterator.load_state_dict(state)
+        assert got + [row for (row,) in iterator] == expected
