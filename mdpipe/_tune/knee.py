@@ -79,7 +79,9 @@ def _set_in_flight(cost: OpCost, in_flight: int, reason: str) -> list[Action]:
 
 
 def saturated(old: OpCost, new: OpCost) -> bool:
-    return new.waits and not new.op.tunes_concurrency and new.step_s > _SATURATED * old.step_s > 0
+    """Whether a waiting pool's rows queue since it grew. A large pool times enough rows to show a little."""
+    slower = SLOWER if old.op.in_flight >= _FIRST_STEP / 2 else _SATURATED
+    return new.waits and not new.op.tunes_concurrency and new.step_s > slower * old.step_s > 0
 
 
 def widened(trial: Trial, costs: Costs) -> list[tuple[OpCost, OpCost]]:

@@ -37,7 +37,7 @@ def _plainly_paid(trial: Trial, costs: Costs) -> bool:
     slowed = any(
         knee.passed(old, new, costs)
         if new.op.tunes_concurrency
-        else new.step_s > old.step_s * knee.SLOWER and old.load > 0.5
+        else new.step_s > old.step_s * knee.SLOWER and (old.load > 0.5 or old.waits)
         for old, new in pairs
     )
     gains = [knee.gain(old, new) - 1 for old, new in knee.widened(trial, costs)]

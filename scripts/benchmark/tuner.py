@@ -127,11 +127,11 @@ class Bench:
         trainer, rows = self.one, []
         for label, name in (("on threads", "remote"), ("`async`", "async")):
             trainer.open(Workload(name, concurrency="auto"), "off")
-            rows.append([f"`remote`, {label}", *self._arrived(trainer.run(6.5), 1.5), "", ""])
+            rows.append([f"`remote`, {label}", *self._arrived(trainer.run(6), 1.5), "", ""])
         for label, concurrency in (('`concurrency="auto"`', "auto"), ("blocking workers", None)):
             with service.serving(64, 0.04) as port:
                 trainer.open(Workload("http", concurrency=concurrency, port=port), "model")
-                steps, early = trainer.run(7), service.usage(port)
+                steps, early = trainer.run(6 if concurrency else 9), service.usage(port)
                 steps, late = steps + trainer.run(2), service.usage(port)
                 most = f"{late.most_in_flight} ({max(early.most_in_flight, late.most_in_flight)})"
                 rows.append([f"HTTP, {label}", *self._arrived(steps, 2), f"{late.share:.0%}", most])
