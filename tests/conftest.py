@@ -7,6 +7,7 @@ import running
 from support import leftovers, wait_until
 
 import mdpipe as ds
+from mdpipe._runtime import log
 from mdpipe._runtime.launchers import LAUNCHERS
 
 
@@ -25,6 +26,7 @@ def fresh_config(monkeypatch):
     monkeypatch.setattr(ds.config, "_autotune", None)
     monkeypatch.setattr(ds.config, "_loaded", None)
     monkeypatch.setattr(ds.config, "_warned_of_host", False)
+    monkeypatch.setattr(log, "_said_once", set())
 
 
 @pytest.fixture(autouse=True)

@@ -286,6 +286,8 @@ def test_what_cannot_overlap_is_refused_by_name():
         (lambda: numbers(3).map(abs, stateful=True, concurrency=2), ValueError, "stateful"),
         (lambda: ds.GeneratorDataset(lambda: iter([1]), "x", concurrency=2), ValueError, "__getitem__"),
         (lambda: ds.GeneratorDataset(stream, "x"), ValueError, "fetch them in a map"),
+        (lambda: numbers(3).filter(awaits), TypeError, "async def"),
+        (lambda: numbers(3).batch(2, per_batch_map=awaits), TypeError, "async def"),
     ]:
         with pytest.raises(error, match=text):
             make()
@@ -293,6 +295,8 @@ def test_what_cannot_overlap_is_refused_by_name():
         iterator = numbers(3).map(abs).create_tuple_iterator()
     with iterator, pytest.raises(ValueError, match="was not given concurrency="):
         iterator.resize("MapOp(ID:2)", concurrency=4)
+    with debug_mode(), pytest.raises(ds.PipelineError, match="make it an async def"):
+        rows_of(numbers(3).map(lambda x: awaits(x)))
 
 
 class Unreliable(http.server.BaseHTTPRequestHandler):

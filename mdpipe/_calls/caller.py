@@ -12,7 +12,7 @@ import time
 from collections.abc import Callable, Iterable, MutableSequence
 from typing import Any
 
-from mdpipe._calls.coroutines import is_async, wait_for
+from mdpipe._calls.coroutines import wait_for
 from mdpipe._calls.flight import Call, Failed, Flight, Limits
 from mdpipe._calls.retrying import Retrying
 from mdpipe._plan.errors import Fatal, Poisoned
@@ -24,6 +24,7 @@ from mdpipe._seeding.seeder import Seeder
 from mdpipe._seeding.unseeded import unseeded
 from mdpipe._seeding.watching import can_watch
 from mdpipe._shm.segment import ROW_INDEX, ROW_KEY
+from mdpipe._util.checks import is_async
 
 _MAX_SPOILT_FLIGHTS = 2  # in a row. One alone may be a client library's jitter after an error
 _key_of = operator.itemgetter(1)  # a Call
@@ -110,7 +111,7 @@ class Caller:
 
     def call(self, function: Callable[..., Any], seeder: Seeder | None, *values: Any) -> Any:
         """The result for the row that the task has entered: its stored answer, or else a call made now."""
-        key = current.cell[0]
+        key = current.row[0]
         if key in self.answers:
             if type(answer := self.answers.pop(key)) is not Failed:
                 return answer

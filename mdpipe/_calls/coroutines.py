@@ -9,12 +9,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
 from mdpipe._kernels.transform import call_in_order
-
-
-def is_async(function: Any) -> bool:
-    while isinstance(function, functools.partial):
-        function = function.func
-    return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)
+from mdpipe._util.checks import is_async
 
 
 @functools.cache

@@ -28,7 +28,7 @@ import numpy as np
 
 from mdpipe._calls.coroutines import wait_for
 from mdpipe._calls.retrying import Retrying
-from mdpipe._seeding.draws import current, task_cell
+from mdpipe._seeding.draws import coroutine_row, current
 from mdpipe._seeding.generators import seed_opencv
 
 _TICK_S = 0.05
@@ -176,7 +176,7 @@ class Flight:
 
         def lane() -> None:
             # Hundreds of threads leave no cache warm, so each line here costs many times what it would.
-            ident, cell, running = threading.get_ident(), current.cell, self._running
+            ident, cell, running = threading.get_ident(), current.row, self._running
             for number, (values, key, _) in self._unbegun:
                 began, running[number] = time.monotonic(), (self._clock, ident)
                 try:
@@ -221,7 +221,7 @@ class Flight:
                     if retrying.retries:
                         answer = await retrying.call_async(function, values, key, None)
                     else:
-                        task_cell.set([key, None])
+                        coroutine_row.set([key, None])
                         answer = await function(*values)
                 except BaseException as error:
                     answer = Failed(error)

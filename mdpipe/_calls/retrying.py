@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from mdpipe._seeding.draws import current, task_cell
+from mdpipe._seeding.draws import coroutine_row, current
 
 _FIRST_PAUSE_S = 0.05
 _MAX_PAUSE_S = 10.0
@@ -32,7 +32,7 @@ class Retrying:
         self, function: Callable[..., Any], values: Sequence[Any], key: int, rewind: Callable[[], None] | None
     ) -> Any:
         for failures in range(self.retries):
-            current.cell[:] = key, None
+            current.row[:] = key, None
             try:
                 return function(*copy.deepcopy(values))  # it may change them before it fails
             except self._final:
@@ -42,7 +42,7 @@ class Retrying:
             time.sleep(_pause_s(failures))
             if rewind is not None:
                 rewind()
-        current.cell[:] = key, None
+        current.row[:] = key, None
         return function(*values)
 
     async def call_async(
@@ -51,7 +51,7 @@ class Retrying:
         import asyncio
 
         for failures in range(self.retries):
-            task_cell.set([key, None])
+            coroutine_row.set([key, None])
             try:
                 return await function(*copy.deepcopy(values))
             except self._final:
@@ -61,5 +61,5 @@ class Retrying:
             await asyncio.sleep(_pause_s(failures))
             if rewind is not None:
                 rewind()
-        task_cell.set([key, None])
+        coroutine_row.set([key, None])
         return await function(*values)

@@ -43,7 +43,7 @@ class OpWindow:
     calls: int = 0  # counted only with `concurrency` or `retries`; a DataLoader's row is a batch of calls
     in_flight_s: float = 0.0  # the sum of those calls' durations
     retries: int = 0
-    functions: tuple[str, ...] = ()  # the parts of a map that are timed apart
+    functions: tuple[str, ...] = ()  # the parts of its work; none unless it can take `concurrency`
     function_s: tuple[float, ...] = ()  # the time in each, on a sample of rows: only their ratios count
     includes: tuple[str, ...] = ()  # remote ops that have no pool, and run inside this one
 

@@ -106,7 +106,10 @@ class BufferedOp(Op):
     def arrange(self, state: Buffer) -> Arrangement: ...
 
     def assemble(self, state: Buffer, sink: Sink, rows: list[Row], number: int, mark: int) -> None:
-        """Add output `number` to the sink. `mark` is the one that the output before it left."""
+        """Add output `number` to the sink. `mark` is the one that the output before it left.
+
+        It must not read `state.rows`: a resume also calls it alone, to remake a row that a later buffer held.
+        """
         sink.add(*rows[0])
 
     def _all_steps(self, state: Buffer) -> Arrangement:
@@ -144,7 +147,11 @@ class BufferedOp(Op):
                     task.needs = step
                     break
                 ids, mark = step
-                self.assemble(state, sink, [state.rows[name] for name in ids], state.number, state.mark)
+                try:
+                    rows = [state.rows[name] for name in ids]
+                except KeyError as spent:
+                    raise Fatal(f"`arrange` yielded row {spent}, which an earlier output used up") from None
+                self.assemble(state, sink, rows, state.number, state.mark)
                 if not state.replaying:
                     for name in ids[:-1] if mark else ids:
                         del state.rows[name]

@@ -183,7 +183,7 @@ class TaskContext:
         """Make ready to call user code on one row."""
         status = self.host.status
         status[ROW_KEY], status[ROW_INDEX] = key, index
-        current.cell[:] = key, None
+        current.row[:] = key, None
         if self.spec.poison and key in self.spec.poison:
             raise Poisoned(self.spec.poison[key])
         if seeder is not None:
@@ -265,7 +265,7 @@ class TaskContext:
     ) -> Partial:
         builders = self.builders(len(names or ()), len(keys), allocate)
         append = builders[0].append if len(builders) == 1 else None
-        status, cell, clock, deadline = self.host.status, current.cell, time.monotonic, self.deadline
+        status, cell, clock, deadline = self.host.status, current.row, time.monotonic, self.deadline
         plain = seeder is None and not self.spec.poison
         if self.spec.row_by_row:
             arguments = self._announced(arguments, keys, hashes)
@@ -463,7 +463,7 @@ def describe(
 
 def perform(task: TaskContext, open_body: Callable[[Any], RowBatch]) -> None:
     """Open a job's input and run it. Whatever goes wrong ends up in `job.failure`."""
-    cell = current.cell[:]  # a flat_map runs a pipeline inside a row
+    cell = current.row[:]  # a flat_map runs a pipeline inside a row
     try:
         task.inputs = [
             [open_body(piece[0]).select(*piece[1:]) for piece in port] for port in task.spec.inputs
@@ -478,6 +478,6 @@ def perform(task: TaskContext, open_body: Callable[[Any], RowBatch]) -> None:
     except BaseException as error:
         task.failure = task.describe(error, task.at)
     finally:
-        current.cell[:] = cell
+        current.row[:] = cell
         task.host.status[ROW_KEY] = 0
         restore_held()

@@ -166,11 +166,11 @@ class FlatMapOp(Op):
     def _keep_draws(self, outputs: _Outputs, hashed: int) -> bool:
         """Other rows may run before this one goes on. False if it used OpenCV's generator, which has no
         state to save."""
-        drawn, cell, restore = draw_from_opencv(), current.cell[:], self._seeder.checkpoint(hashed)
+        drawn, cell, restore = draw_from_opencv(), current.row[:], self._seeder.checkpoint(hashed)
 
         def restore_draws() -> None:
             restore()
-            current.cell[:] = cell
+            current.row[:] = cell
 
         outputs.restore_draws = restore_draws
         self._seeder.seed_opencv(hashed)

@@ -136,6 +136,9 @@ class ItemsOp(IndexedOp):
     def user_code(self) -> list[Any]:
         return [self.source]
 
+    def function_names(self) -> tuple[str, ...]:
+        return ("__getitem__",)
+
     @cached_property
     def _seeder(self) -> Seeder | None:
         return None if type(self.source) in (list, tuple, range, np.ndarray) else Seeder([self.source])

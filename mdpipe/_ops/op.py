@@ -44,7 +44,10 @@ class Op(ABC):
         return Shard()
 
     def function_names(self) -> tuple[str, ...]:
-        """The parts of its work whose times it reports in `task.function_s`."""
+        """The parts of its work, if the user could give it `concurrency`.
+
+        Where there are several, it reports their times in `task.function_s`.
+        """
         return ()
 
     def batch_size(self) -> int | None:

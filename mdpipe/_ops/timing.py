@@ -8,8 +8,8 @@ from contextlib import contextmanager
 from time import perf_counter
 from typing import Any
 
-from mdpipe._calls.coroutines import is_async
 from mdpipe._ops.context import TaskContext
+from mdpipe._util.checks import is_async
 
 _CHEAP_PART_S = 30e-6  # for a row; timing a call costs about half a microsecond
 _CHEAP_TASKS = 32  # of so many tasks with cheap rows, one is timed

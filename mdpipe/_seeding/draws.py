@@ -73,12 +73,12 @@ class _CurrentRow(threading.local):
     """Holds [key, generator or None] while a user's function runs on a row."""
 
     def __init__(self) -> None:
-        self.cell: list[Any] = [None, None]
+        self.row: list[Any] = [None, None]
 
 
 current = _CurrentRow()
 # The same for a coroutine, which shares its thread with other rows.
-task_cell: ContextVar[list[Any] | None] = ContextVar("mdpipe_row", default=None)
+coroutine_row: ContextVar[list[Any] | None] = ContextVar("mdpipe_row", default=None)
 _outside = np.random.default_rng()
 
 
@@ -94,7 +94,7 @@ def rng() -> np.random.Generator:
     Its draws depend on the seed, the op and the row alone. Outside a pipeline it is one
     generator for the process, seeded by `config.set_seed`.
     """
-    cell = task_cell.get() or current.cell
+    cell = coroutine_row.get() or current.row
     key: int | None
     generator: np.random.Generator | None
     key, generator = cell

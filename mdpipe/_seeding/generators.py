@@ -126,7 +126,7 @@ class SeedOnImport:
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> importlib.machinery.ModuleSpec | None:
-        if name not in ("torch", "cv2") or current.cell[0] is None:
+        if name not in ("torch", "cv2") or current.row[0] is None:
             return None
         spec: Any = spec_from_later_finders(self, name, path, target)
         if spec is not None and type(spec.loader) is importlib.machinery.SourceFileLoader:

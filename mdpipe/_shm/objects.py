@@ -9,6 +9,7 @@ import io
 import pickle
 import struct
 import sys
+import types
 import weakref
 import zlib
 from collections.abc import Callable
@@ -76,6 +77,9 @@ class RowPickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, type) and value in _tokens:
             return _shared_class, (_tokens[value],)
+        if type(value) is types.CoroutineType:
+            value.close()
+            raise TypeError("the function returned a coroutine; make it an async def that awaits this one")
         if type(value) is np.ndarray and not value.flags.writeable:
             return value.copy().__reduce_ex__(5)
         if (array := numpy_of(value)) is not None:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from mdpipe._metrics.window import Budget
 from mdpipe._tune import findings, gauges, sizing
-from mdpipe._tune.actions import CONCURRENCY, WORKERS
+from mdpipe._tune.actions import CONCURRENCY, WORKERS, Key
 from mdpipe._tune.costs import Costs, OpCost
 from mdpipe._tune.evidence import settings_of
 from mdpipe._tune.sizing import Cause, Target
@@ -59,8 +59,8 @@ def diagnose(costs: Costs, budget: Budget, plan: Target, tuning: bool, voice: Vo
 def _shortage(cost: OpCost, costs: Costs, plan: Target, tuning: bool, voice: Voice) -> str | None:
     """What other settings would do for the slowest op, if they would do much."""
     op = cost.op
-    workers = plan.settings[op.name, WORKERS]
-    concurrency = plan.settings.get((op.name, CONCURRENCY), op.concurrency)
+    workers = plan.settings[Key(op.name, WORKERS)]
+    concurrency = plan.settings.get(Key(op.name, CONCURRENCY), op.concurrency)
     if workers * concurrency <= op.workers * op.concurrency and workers <= op.workers:
         return None
     if sizing.capacity(costs, settings_of(costs.window)) >= 0.9 * plan.limit.rate:

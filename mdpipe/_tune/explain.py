@@ -53,7 +53,9 @@ def judge(
     """What limits the pipeline and, where tuning cannot help, what the user could change."""
     plan = sizing.plan(costs, budget, bounds)
     names = [cost.op.name for cost in costs.ops]
-    advice = tuple((name, plan.settings[name, WORKERS], plan.settings[name, DEPTH]) for name in names)
+    advice = tuple(
+        (name, plan.settings[Key(name, WORKERS)], plan.settings[Key(name, DEPTH)]) for name in names
+    )
     if costs.waited < gauges.DATA_BOUND_WAIT:
         return Verdict(_KEEPS_UP, None, costs.window, budget, advice)
     found = diagnose(costs, budget, plan, tuning, voice or Voice())

@@ -127,7 +127,7 @@ def probe(costs: Costs, budget: Budget, plan: Target, bounds: Mapping[Key, Bound
 
     def why(cost: OpCost, key: Key) -> str:
         if key.setting == WORKERS:
-            return f"its pool works {cost.load:.0%} of the time and cores are free"
+            return f"its pool works {cost.load:.0%} of the time, and the trainer still waits"
         return "the pools keep up on average, so the waits come from jitter"
 
     now = settings_of(costs.window)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from logging import DEBUG, INFO, WARNING
 from typing import NamedTuple
 
@@ -35,6 +35,7 @@ class Narrator:
     def __init__(self, policy: str, cadence: str, voice: Voice) -> None:
         self._policy, self._cadence, self.voice = policy, cadence, voice
         self._warned = self._advised = False
+        self._looked_s = 0.0
 
     def started(self) -> list[Line]:
         cadence = "epoch" if self._policy == "classic" else self._cadence
@@ -64,7 +65,15 @@ class Narrator:
         lines += log.change_lines(actions, epoch.ops, level, self.voice)
         return self._said(lines) + ([] if actions else self._advice(now))
 
-    def gave_way(self, actions: list[Action], ops: Sequence[OpWindow] = ()) -> list[Line]:
+    def meanwhile(self, epoch: Window, situation: Callable[[], Situation]) -> list[Line]:
+        """Inside an epoch, which may never end, when nothing has changed."""
+        now_s = epoch.start_s + epoch.duration_s
+        if not self.voice.brief or self._advised or now_s < self._looked_s + _LOST_S:
+            return []
+        self._looked_s = now_s
+        return self._advice(situation())
+
+    def gave_way(self, actions: list[Action], ops: Sequence[OpWindow]) -> list[Line]:
         return self._said(log.change_lines(actions, ops, INFO, self.voice))
 
     def finished(self, now: Situation) -> list[Line]:

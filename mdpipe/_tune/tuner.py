@@ -82,7 +82,7 @@ class Tuner:
         if not self._enabled:
             return [], []
         self._model, actions = model.fit(self._model, budget)
-        return actions, self._narrator.gave_way(actions)
+        return actions, self._narrator.gave_way(actions, self.ops)
 
     def demand(self, idle: bool = False) -> Demand:
         """This pipeline's claim, for `share`. It is `idle` when its trainer is not reading from it."""
@@ -123,7 +123,9 @@ class Tuner:
         if measured is None or run is None or not measured.steps:
             return None
         costs = measure(measured, run, self._budget)
-        return explain.judge(costs, self._budget, self._model.lessons.bounds, self._enabled)
+        return explain.judge(
+            costs, self._budget, self._model.lessons.bounds, self._enabled, self._narrator.voice
+        )
 
     def _costs(self) -> Costs | None:
         costs = model.latest_costs(self._model, self._budget)
@@ -144,7 +146,7 @@ class Tuner:
 
     def _lines(self, epoch: Window, actions: list[Action]) -> list[Line]:
         if not (actions or (epoch.epoch_end and epoch.steps)):
-            return []
+            return self._narrator.meanwhile(epoch, self._situation)
         return self._narrator.observed(self._situation(), epoch, actions)
 
     def _situation(self) -> Situation:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import inspect
 import numbers
 from collections.abc import Collection
 from typing import Any
@@ -38,9 +40,19 @@ def check_choice(name: str, value: Any, choices: Collection[str]) -> str:
     raise error(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}")
 
 
-def check_callable(name: str, value: Any) -> None:
+def is_async(function: Any) -> bool:
+    while isinstance(function, functools.partial):
+        function = function.func
+    return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)
+
+
+def check_callable(name: str, value: Any, awaited: bool = False) -> None:
     if not callable(value):
         raise TypeError(f"{name} must be callable, not {value!r}")
+    if is_async(value) and not awaited:
+        raise TypeError(
+            f"{name} cannot be an async def; only a map's functions, __getitem__ and worker_init can"
+        )
 
 
 def check_names(name: str, value: Any) -> tuple[str, ...]:

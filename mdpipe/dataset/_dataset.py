@@ -113,12 +113,12 @@ class Dataset(Readable):
         if not functions:
             raise ValueError("operations must not be empty")
         for function in functions:
-            check_callable("each of operations", function)
+            check_callable("each of operations", function, awaited=True)
         node = self._node
         inputs = _nodes.known_columns("input_columns", input_columns, node)
         outputs = None if output_columns is None else check_names("output_columns", output_columns)
         group = check_int("group_size", group_size, 1) if check_bool("batched", batched) else 1
-        init = _nodes.optional_function("worker_init", worker_init)
+        init = _nodes.optional_function("worker_init", worker_init, awaited=True)
         common = functions, inputs, outputs, init, check_bool("stateful", stateful)
         op = BatchedMapOp(*common, group) if batched else MapOp(*common)
         params = {"operations": functions, "input_columns": inputs, "output_columns": outputs}
@@ -366,7 +366,7 @@ class Dataset(Readable):
         exact: bool = False,
         steps_per_epoch: int | None = None,
     ) -> Dataset:
-        """This rank's share of the rows. By default torchrun, Slurm or Open MPI says which rank it is.
+        """This rank's share of the rows. By default the process group or the launcher says which rank it is.
 
         Shares wrap round to one length, so that all ranks take as many steps. With `exact`, each row is
         in one share once, for evaluation. With `steps_per_epoch`, an epoch of the whole pipeline, later

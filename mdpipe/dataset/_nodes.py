@@ -6,14 +6,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from mdpipe._calls.coroutines import is_async
 from mdpipe._ops.batching import PadInfo
 from mdpipe._ops.counting import EditOp, TakeOp
 from mdpipe._ops.op import Op
 from mdpipe._plan.plan import Calls, PoolSize
 from mdpipe._plan.settings import MAX_CONCURRENCY, MAX_WORKERS
 from mdpipe._shm.row_batch import replaced_names
-from mdpipe._util.checks import check_bool, check_callable, check_int, check_names
+from mdpipe._util.checks import check_bool, check_callable, check_int, check_names, is_async
 from mdpipe.dataset._graph import Node
 
 _MAX_RETRIES = 1000
@@ -46,9 +45,9 @@ def calls(concurrency: Any, retries: Any, functions: Sequence[Any], stateful: bo
     return Calls(concurrency, check_int("retries", retries, 0, _MAX_RETRIES))
 
 
-def optional_function(name: str, function: Any) -> Any:
+def optional_function(name: str, function: Any, awaited: bool = False) -> Any:
     if function is not None:
-        check_callable(name, function)
+        check_callable(name, function, awaited)
     return function
 
 

@@ -51,7 +51,7 @@ class _LoopIterator(Iterator[list[Any]]):
 
 class Readable:
     _node: Node
-    _resting: _LoopIterator | None = None  # kept between `for` loops
+    _loop_iterator: _LoopIterator | None = None  # kept between `for` loops
     _loops = 0
 
     def _iterate(self, node: Node, num_epochs: int, ordered: bool, convert: Convert[_T]) -> Iterator[_T]:
@@ -107,7 +107,7 @@ class Readable:
 
         The workers stay between loops while those are unchanged, until the dataset is dropped.
         """
-        settings, rows, self._resting = config._snapshot(), self._resting, None
+        settings, rows, self._loop_iterator = config._snapshot(), self._loop_iterator, None
         if rows is None or not rows.can_serve(settings):
             if rows is not None and rows.settings.seed != settings.seed:
                 self._loops = 0
@@ -118,10 +118,10 @@ class Readable:
             for row in rows:  # noqa: UP028 (`yield from` would close the iterator after a break)
                 yield row
         finally:
-            self._resting = rows
+            self._loop_iterator = rows
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_resting"}
+        return {name: value for name, value in vars(self).items() if name != "_loop_iterator"}
 
     def _probe(self, node: Node) -> Iterator[_NamedRow]:
         return Iterator(node, replace(config._snapshot(), workers=1, depth=1), 1, _NamedRow, quiet=True)

@@ -90,7 +90,7 @@ class Source(Recorded, Dataset):
             params=params | {"sampler": new_sampler},
             calls=node.calls,
         )
-        for known in ("_size", "_first_row", "_resting"):
+        for known in ("_size", "_first_row", "_loop_iterator"):
             vars(self).pop(known, None)
 
     def add_sampler(self, new_sampler: Any) -> None:

@@ -81,7 +81,10 @@ class GeneratorDataset(Source):
         if column_names is None:
             raise ValueError("column_names must be given")
         columns = check_names("column_names", column_names)
-        types, init = _dtypes(column_types, columns), _nodes.optional_function("worker_init", worker_init)
+        types, init = (
+            _dtypes(column_types, columns),
+            _nodes.optional_function("worker_init", worker_init, awaited=True),
+        )
         pool = _nodes.pool(num_parallel_workers, max_workers, pinned)
         if _is_indexed(source):
             chosen = _select(source, num_samples, shuffle, sampler, num_shards, shard_id)

@@ -18,7 +18,7 @@ import torch.utils.data
 from mdpipe.torch import _counts, _saved
 from mdpipe.torch._generators import samplers_of
 from mdpipe.torch._loader import DataLoader
-from mdpipe.torch._positions import Snapshot
+from mdpipe.torch._positions import EpochSnapshot
 
 _SAMPLING = ("batch_size", "sampler", "drop_last")
 _OURS = ("num_workers", "in_order", "concurrency", "retries")  # Accelerate drops or changes these
@@ -125,8 +125,10 @@ class _Prepared:
     end_of_dataloader: bool
     iteration = 0  # Accelerate's count of epochs, which it gives to the sampler and the dataset
     closes = False  # after one epoch: it was made for no more, and Accelerate may never drop it
-    _before_reading: Snapshot | None = None
-    _at: tuple[Snapshot, int] | dict[str, Any] | None = None  # after the last batch given, with `iteration`
+    _before_reading: EpochSnapshot | None = None
+    _at: tuple[EpochSnapshot, int] | dict[str, Any] | None = (
+        None  # after the last batch given, with `iteration`
+    )
 
     def __iter__(self) -> Iterator[Any]:
         self._at = self.state_dict()
@@ -140,7 +142,7 @@ class _Prepared:
             if self.closes and not self.base_dataloader.persistent_workers:
                 self.base_dataloader.close()
 
-    def _snapshot(self) -> Snapshot:
+    def _snapshot(self) -> EpochSnapshot:
         assert self.base_dataloader._progress is not None
         return self.base_dataloader._progress.snapshot
 

@@ -23,7 +23,7 @@ from mdpipe._seeding.tracking import GlobalTracker
 from mdpipe.torch._errors import also_of_its_own_type
 from mdpipe.torch._generators import Generators, States, as_text, restore_globals
 from mdpipe.torch._pools import Pools, PoolsConfig
-from mdpipe.torch._positions import EpochPosition, SamplerPosition, Snapshot, StreamPositions, unpickled
+from mdpipe.torch._positions import EpochPosition, EpochSnapshot, SamplerPosition, StreamPositions, unpickled
 from mdpipe.torch._reading import Bookmark, LoaderArgs, Replica, Stream
 from mdpipe.torch._transport import LOST_STATE, BatchResult
 from mdpipe.torch._workers import FetchOp, StreamOp
@@ -47,7 +47,7 @@ def attempt(state_dict: Callable[[], Any]) -> Any:
         return error
 
 
-class Start(NamedTuple):
+class EpochStart(NamedTuple):
     """What a loaded state says of the epoch to open."""
 
     seeds: dict[str, Any] | None = None  # given, the epoch draws no new ones
@@ -73,17 +73,17 @@ class Progress:
         self.base_seed = base_seed
         self.passes = passes  # earlier epochs of the same persistent workers
         seeds = {"base_seed": base_seed, "shared_seed": shared_seed, "passes": passes}
-        self.snapshot = self.previous = Snapshot(position.save(), False, seeds)
+        self.snapshot = self.previous = EpochSnapshot(position.save(), False, seeds)
 
     def publish(self) -> None:
-        snapshot = Snapshot(self.position.save(), self.position.finished, self.snapshot.seeds)
+        snapshot = EpochSnapshot(self.position.save(), self.position.finished, self.snapshot.seeds)
         self.previous, self.snapshot = self.snapshot, snapshot
 
 
 class _LoaderIterator(dataloader._BaseDataLoaderIter):
     progress: Progress
 
-    def __init__(self, loader: DataLoader[Any], start: Start) -> None:
+    def __init__(self, loader: DataLoader[Any], start: EpochStart) -> None:
         self._generators = Generators(loader)
         self._skipped = loader._skipped
         self._openings: list[States] = []
@@ -133,7 +133,7 @@ class _LoaderIterator(dataloader._BaseDataLoaderIter):
 class InProcess(_LoaderIterator):
     """`num_workers=0`: nothing is seeded or caught, just as in torch."""
 
-    def __init__(self, loader: DataLoader[Any], start: Start) -> None:
+    def __init__(self, loader: DataLoader[Any], start: EpochStart) -> None:
         super().__init__(loader, start)
         position = self._new_position([None]) if start.position is None else self._loaded(start.position)
         if isinstance(position, SamplerPosition) and start.position is None:
@@ -221,7 +221,7 @@ def _set_up_pinning(device: int | None) -> None:
 
 
 class Pooled(_LoaderIterator):
-    def __init__(self, loader: DataLoader[Any], workers: int, start: Start) -> None:
+    def __init__(self, loader: DataLoader[Any], workers: int, start: EpochStart) -> None:
         super().__init__(loader, start)
         self._config = PoolsConfig.of(loader, workers, self._args.streams)
         self._ahead: deque[tuple[BatchResult, Future[Any]] | Exception | None] = deque()

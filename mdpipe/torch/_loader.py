@@ -14,7 +14,7 @@ from mdpipe._metrics.stats import Stats
 from mdpipe._runtime.log import log
 from mdpipe.dataset import _nodes
 from mdpipe.torch import _counts, _lightning, _saved
-from mdpipe.torch._epochs import InProcess, Pooled, Progress, Start, attempt
+from mdpipe.torch._epochs import EpochStart, InProcess, Pooled, Progress, attempt
 from mdpipe.torch._generators import Generators
 from mdpipe.torch._pools import Pools
 from mdpipe.torch._positions import length_of
@@ -148,7 +148,7 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
 
     def _open(self) -> InProcess | Pooled:
         workers = self._pool_size()
-        start = Start() if self._loaded is None else _saved.restore(self, self._loaded)
+        start = EpochStart() if self._loaded is None else _saved.restore(self, self._loaded)
         epoch = Pooled(self, workers, start) if workers else InProcess(self, start)
         self._progress, self._loaded = epoch.progress, None
         return epoch

@@ -37,7 +37,7 @@ def length_of(value: Any) -> int | None:
         return None
 
 
-class Snapshot(NamedTuple):
+class EpochSnapshot(NamedTuple):
     """All that a saved state needs of an epoch. Nothing in it is ever changed."""
 
     position: dict[str, Any]

@@ -13,9 +13,9 @@ from mdpipe._ops.replay import has_state
 from mdpipe._runtime.log import log
 from mdpipe.dataset._state import checksum
 from mdpipe.torch._counts import Auto
-from mdpipe.torch._epochs import Start, batch_size_of
+from mdpipe.torch._epochs import EpochStart, batch_size_of
 from mdpipe.torch._generators import Generators, as_text
-from mdpipe.torch._positions import Snapshot, length_of, stateful_sampler, unpickled
+from mdpipe.torch._positions import EpochSnapshot, length_of, stateful_sampler, unpickled
 from mdpipe.torch._reading import Bookmark
 
 if TYPE_CHECKING:
@@ -61,7 +61,7 @@ def _plain(bookmark: Bookmark) -> dict[str, Any]:
     return bookmark._asdict() | {"state": _unless_failed(bookmark.state), "draws": draws}
 
 
-def write(loader: DataLoader[Any], at: Snapshot | None) -> dict[str, Any]:
+def write(loader: DataLoader[Any], at: EpochSnapshot | None) -> dict[str, Any]:
     """It reads the loader's objects only where `next` does not change them."""
     state: dict[str, Any] = dict.fromkeys(_FIELDS)
     state |= {"version": VERSION, "loader": _identity(loader), "rank": _rank()}
@@ -157,7 +157,7 @@ def _for_another_rank(state: dict[str, Any]) -> None:
         )
 
 
-def restore(loader: DataLoader[Any], state: dict[str, Any]) -> Start:
+def restore(loader: DataLoader[Any], state: dict[str, Any]) -> EpochStart:
     """Set what lives outside an epoch, and return what the iterator needs."""
     state = _upgraded(state)
     if state["position"] is not None and state["rank"] != _rank():
@@ -167,4 +167,4 @@ def restore(loader: DataLoader[Any], state: dict[str, Any]) -> Start:
         if state[name] is not None and has_state(holder):
             holder.load_state_dict(state[name])
     seeds = state["seeds"] if state["position"] or loader.persistent_workers else None
-    return Start(seeds, state["position"], state["streams"])
+    return EpochStart(seeds, state["position"], state["streams"])

@@ -219,6 +219,7 @@ sys.stdin.readline()
 
 
 @slow
+@pytest.mark.timeout(600)  # it starts a pipeline for each of hundreds of moments
 @pytest.mark.parametrize("phase, least", [("starting", 100), ("reading", 3)])
 def test_ctrl_c_at_any_moment_leaves_nothing(tmp_path, phase, least):
     with running(tmp_path, ANY_MOMENT, phase, "_runtime", "_shm", "dataset") as process:

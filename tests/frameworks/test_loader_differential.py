@@ -190,7 +190,9 @@ def test_the_signature_is_torchs():
             (p.name, p.kind, p.default) for p in inspect.signature(loader_class.__init__).parameters.values()
         ]
 
-    assert described(DataLoader) == described(data.DataLoader)
+    keyword = inspect.Parameter.KEYWORD_ONLY
+    ours = [("concurrency", keyword, None), ("retries", keyword, 0)]
+    assert described(DataLoader) == described(data.DataLoader) + ours
 
 
 @pytest.mark.parametrize(

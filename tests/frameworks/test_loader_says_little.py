@@ -11,6 +11,7 @@ import pytest
 pytestmark = pytest.mark.slow
 torch = pytest.importorskip("torch")
 
+import mdpipe as ds  # noqa: E402
 from mdpipe._runtime import log  # noqa: E402
 from mdpipe.torch import DataLoader  # noqa: E402
 
@@ -68,7 +69,7 @@ def test_the_doubt_about_an_iterable_dataset_is_said_once(caplog, monkeypatch):
     assert "shards_by_worker" in said
 
 
-def test_explain_names_a_loaders_arguments():
+def test_explain_and_the_report_name_a_loaders_arguments(tmp_path):
     class Waits(torch.utils.data.Dataset):
         def __len__(self):
             return 64
@@ -78,7 +79,10 @@ def test_explain_names_a_loaders_arguments():
             return index
 
     loader = DataLoader(Waits(), 2, num_workers=2, prefetch_factor=3)
-    assert len(list(loader)) == 32
+    with ds.Profiler(tmp_path):
+        assert len(list(loader)) == 32
+    page = (tmp_path / "profile.html").read_text(encoding="utf-8")
+    assert "<pre>num_workers=" in page and "num_parallel_workers" not in page
     text = loader.explain()
     loader.close()
     assert [line.split()[1:3] for line in text.splitlines()[:2]] == [

@@ -52,6 +52,7 @@ def test_on_a_full_host_all_agree_on_who_has_the_cores_and_on_a_rows_time(tmp_pa
     page = html.unescape((tmp_path / "run.html").read_text(encoding="utf-8"))
     for text in (explained, logged, page):
         assert OTHERS in text and "other programs have the rest" in text
+        assert "cores are free" not in text
 
     sentence = r"A row of MapOp\(ID:2\) takes ([\d.]+) ms, and waits ([\d.]+) ms more for a core"
     row_ms, delay_ms = milliseconds(sentence, explained)

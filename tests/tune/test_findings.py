@@ -133,3 +133,18 @@ def test_stats_the_log_and_explain_show_concurrency_and_retries(caplog):
     assert re.search(r"MapOp\(ID:2\) num_parallel_workers: 1 prefetch_size: \d+ concurrency: 3", caplog.text)
     for text in (iterator.explain(), caplog.text):
         assert "Retries in MapOp(ID:2): 4, for 32 calls." in text
+
+
+@pytest.mark.parametrize("indexed", [True, pytest.param(False, marks=pytest.mark.slow)])
+def test_only_a_source_with_random_access_is_told_of_concurrency(indexed):
+    class Rows:
+        def __len__(self):
+            return 16
+
+        def __getitem__(self, index):
+            return long(index)
+
+    source = Rows() if indexed else lambda: map(long, range(16))
+    with ds.GeneratorDataset(source, "x").create_tuple_iterator(num_epochs=1) as iterator:
+        assert len(list(iterator)) == 16
+    assert ('concurrency="auto"' in iterator.explain()) == indexed

@@ -148,3 +148,11 @@ def test_a_loader_hears_its_own_names_for_things(sequential):
     assert "Epoch #1: Average Pipeline time" in logged
     assert explanations[-1].split()[:4] == ["op", "num_workers", "prefetch_factor", "ms/batch"]
     assert not re.search("num_parallel_workers|prefetch_size", logged + "".join(explanations))
+
+
+def test_advice_does_not_wait_for_the_end_of_an_epoch():
+    source = simulator.Op(cpu_s=1e-3, workers=1, sequential=True)
+    trainer = simulator.Trainer(wait_s=0.005, epoch_steps=10**9)
+    run = simulator.Simulation([source], trainer, ROOMY, Tuner("model", "auto", True, Voice(brief=True)))
+    run.run(20)
+    assert [line.level for line in audible(run.lines)] == [WARNING]

@@ -150,7 +150,8 @@ class Connection:
             feeds.pop(gone).close()
         captions = dict(zip_longest((node.name for node in plan.stages), plan.captions, fillvalue=""))
         for new in set(wanted) - feeds.keys():
-            feeds[new] = new.attach(captions, plan.settings.policy if plan.settings.autotune else None)
+            policy = plan.settings.policy if plan.settings.autotune else None
+            feeds[new] = new.attach(captions, policy, plan.settings.from_loader)
 
     def receive(self, deadline: float | None = None) -> messages.Deliver | messages.Event:
         if recorders.active is not self._recording:
