@@ -143,7 +143,8 @@ def ladders(loader: str, workload: str, cores: int) -> list[list[str]]:
     if loader == "bare":
         return [[f"{cores} processes"]]
     if workload == "async":
-        return [[f"{count} tasks" for count in (256, 512, 1024, 2048, 4096, 8192)]]
+        tasks = [f"{count} tasks" for count in (256, 512, 1024, 2048, 4096, 8192)]
+        return [tasks, [f"{count} batches at once" for count in (16, 32, 64, 128, 256)]]
     if workload == "remote":
         if loader == "mindspore":  # it refuses more workers than cores
             return [[f"{cores} threads"]]
