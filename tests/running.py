@@ -11,12 +11,21 @@ from pathlib import Path
 import pytest
 
 # The tuner decides by the cores that are free, and Ray's nodes time out on a busy machine.
-ALONE = ("test_autotune_live.py", "test_on_ray.py")
+ALONE = ("test_autotune_live.py", "test_overlap_live.py", "test_one_account.py", "test_on_ray.py")
+# Files that start many processes. They count as slow, so that the default suite stays short.
+LONG = (
+    "test_autotune_live.py", "test_chaos.py", "test_demo.py", "test_demo_download.py", "test_level_memory.py",
+    "test_memory_budget.py", "test_profiler_recording.py", "test_state_at_any_moment.py",
+)  # fmt: skip
 # These hold the longest files. One that started late would keep a worker busy after the others had ended.
 FIRST = ("demo", "frameworks", "faults", "ranks")
 
 
+@pytest.hookimpl(tryfirst=True)  # before -m chooses
 def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.path.name in LONG:
+            item.add_marker(pytest.mark.slow)
     items.sort(key=lambda item: (item.path.name in ALONE, item.path.parent.name not in FIRST))
 
 

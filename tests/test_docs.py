@@ -42,7 +42,8 @@ def frameworks(script):
 def pages():
     for path in PAGES:
         if script := script_of(path.read_text(encoding="utf-8")):
-            marks = [pytest.mark.slow, pytest.mark.timeout(300)] if frameworks(script) else []
+            quick = path == ROOT / "README.md" and not frameworks(script)
+            marks = [] if quick else [pytest.mark.slow, pytest.mark.timeout(300)]
             yield pytest.param(script, id=path.name, marks=marks)
 
 
