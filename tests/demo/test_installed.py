@@ -79,6 +79,6 @@ def test_the_scripts_make_an_environment_once_and_pass_arguments_on(checkout, tm
     first, second = (run_demo(tmp_path, "--data", "data", "--epochs", 1, start=demo) for _ in range(2))
     assert "Installing" in first.err and "Installing" not in second.err and len(second.losses) == 1
 
-    arguments = ["-q", "tests/demo/test_demo.py", "-k", "augmentation_jitters"]
+    arguments = ["-q", "-m", "slow", "tests/demo/test_demo.py", "-k", "augmentation_jitters"]
     shown = call(tmp_path, checkout / "scripts/test.sh", *arguments, MDPIPE_VENV="a checkout/.venv-demo")
     assert "1 passed" in shown and not (checkout / ".venv-test").exists()
