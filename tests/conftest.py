@@ -29,6 +29,13 @@ def fresh_config(monkeypatch):
     monkeypatch.setattr(log, "_said_once", set())
 
 
+@pytest.fixture(autouse=True, scope="session")
+def own_user_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("user-cache")))
+        yield
+
+
 @pytest.fixture(autouse=True)
 def nothing_left(request):
     """Every test is also a test that pipelines leave no process and no shared memory."""

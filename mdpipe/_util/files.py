@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import sys
 
 
 def write_atomically(path: str | os.PathLike[str], content: str | bytes) -> None:
@@ -20,3 +21,9 @@ def write_atomically(path: str | os.PathLike[str], content: str | bytes) -> None
     finally:
         with contextlib.suppress(FileNotFoundError):
             os.unlink(partial)
+
+
+def user_cache(name: str) -> str:
+    """The path of a folder in mdpipe's part of the user's cache. It may not exist yet."""
+    usual = os.path.expanduser("~/Library/Caches" if sys.platform == "darwin" else "~/.cache")
+    return os.path.abspath(os.path.join(os.environ.get("XDG_CACHE_HOME") or usual, "mdpipe", name))
