@@ -8,11 +8,12 @@ import logging
 import os
 import re
 import stat
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, ClassVar
 
 Path = str | os.PathLike[str]
+StorageOptions = Mapping[str, Any] | None
 
 _LITTER = {"thumbs.db", "desktop.ini", "__macosx", "@eadir", "icon\r"}
 # What Hugging Face's tools write beside a dataset's parts.
@@ -61,6 +62,8 @@ class DataFile:
     modified_ns: int
     host: str
 
+    remote: ClassVar[bool] = False
+
     @classmethod
     def at(cls, path: str) -> DataFile:
         try:
@@ -88,7 +91,26 @@ class DataFile:
         if status.st_mtime_ns != self.modified_ns and os.uname().nodename == self.host:
             raise OSError(f"{self.path} has changed since the dataset was made")
 
-    def open(self) -> BinaryIO:
+    @property
+    def version(self) -> str:
+        """What changes when the file is written again."""
+        return str(self.modified_ns)
+
+    def read(self, start: int, stop: int) -> bytes:
+        """These bytes, cut short only by the end of the file. Any thread may call it."""
+        with self.open() as file:
+            file.seek(start)
+            data = file.read(max(0, min(stop, self.size) - start))
+        self.check()
+        return data
+
+    def beside(self, name: str) -> DataFile | None:
+        """The file of this name in the same folder, unless it is missing or empty."""
+        path = os.path.join(os.path.dirname(self.path), name)
+        return DataFile.at(path) if os.path.isfile(path) and os.path.getsize(path) else None
+
+    def open(self, stop: int | None = None) -> BinaryIO:
+        """Seekable and buffered. A remote file is read ahead, but not past `stop`."""
         self.check()
         # Opened by descriptor, so that xopen sees no name and goes by the content.
         return open(os.open(self.path, os.O_RDONLY), "rb")
@@ -99,6 +121,60 @@ class DataFile:
             head = file.read(_SAMPLE_BYTES)
             file.seek(max(0, self.size - _SAMPLE_BYTES))
             return digest(os.path.basename(self.path), self.size, head, file.read())
+
+
+def read_ranges(ranges: Iterable[tuple[DataFile, int, int]]) -> Iterator[bytes]:
+    """The bytes of each (file, start, stop), in order. Remote ones are fetched ahead, many at once."""
+    for file, start, stop in ranges:
+        yield file.read(start, stop)
+
+
+@dataclass(frozen=True)
+class Location:
+    """Where a file or a folder may be."""
+
+    path: str
+
+    remote: ClassVar[bool] = False
+
+    def __truediv__(self, name: str) -> Location:
+        return Location(os.path.join(self.path, name))
+
+    @property
+    def name(self) -> str:
+        return os.path.basename(self.path)
+
+    @property
+    def parent(self) -> Location:
+        return Location(os.path.dirname(self.path))
+
+    def is_file(self) -> bool:
+        return os.path.isfile(self.path)
+
+    def is_folder(self) -> bool:
+        return os.path.isdir(self.path)
+
+    def exists(self) -> bool:
+        return os.path.exists(self.path)
+
+    def entries(self) -> tuple[list[str], list[str]]:
+        """The sorted names of the folders and of the files in this folder."""
+        with os.scandir(self.path) as found:
+            kinds = sorted((entry.name, entry.is_dir()) for entry in found)
+        return [name for name, is_folder in kinds if is_folder], [name for name, is_ in kinds if not is_]
+
+    def read(self) -> bytes:
+        """The whole file, or FileNotFoundError."""
+        with open(self.path, "rb") as file:
+            return file.read()
+
+    def file(self) -> DataFile:
+        return DataFile.at(self.path)
+
+
+def locate(name: str, value: Any, storage_options: StorageOptions = None) -> Location:
+    """The file or folder, which must exist, that the argument called `name` gives by path or URL."""
+    return Location(existing(name, value))
 
 
 def decompressed(raw: BinaryIO) -> BinaryIO:
@@ -146,7 +222,12 @@ def _under(folder: str, wanted: Callable[[str], bool]) -> Iterable[str]:
         yield from (os.path.join(parent, name) for name in names if is_data(name) and wanted(name.lower()))
 
 
-def find_files(given: Any, suffixes: tuple[str, ...], packings: tuple[str, ...] = ("",)) -> list[DataFile]:
+def find_files(
+    given: Any,
+    suffixes: tuple[str, ...],
+    packings: tuple[str, ...] = ("",),
+    storage_options: StorageOptions = None,
+) -> list[DataFile]:
     """The files meant by a path, a glob, a folder or a list of those, sorted by path.
 
     In a folder, those are the files whose names end in a suffix and then in a packing, such as ".gz".
