@@ -13,20 +13,25 @@ _HOMES = {
     "_metrics.stats": "BadRow OpStats Stats",
     "_ops.batching": "BatchInfo",
     "_seeding.draws": "rng",
+    "_seeding.epochs": "epoch",
     "_plan.errors": "PipelineError",
     "config": "ErrorSamplesMode",
     "dataset": "Dataset EpochResult Iterator TrainResult deserialize mix serialize train zip",
     "profiler": "Profiler",
+    "sources._kinds": "BatchDataset BucketBatchByLengthDataset ConcatDataset FilterDataset "
+    "MapDataset MappableDataset ProjectDataset RenameDataset RepeatDataset ShuffleDataset "
+    "SkipDataset SourceDataset TakeDataset ZipDataset",
     "samplers": "DistributedSampler PKSampler RandomSampler Sampler SequentialSampler SubsetRandomSampler "
     "SubsetSampler WeightedRandomSampler",
     "sources": "ArrowDataset CSVDataset Cifar10Dataset Cifar100Dataset GeneratorDataset ImageFolderDataset "
     "HuggingFaceDataset JsonlDataset MnistDataset NumpySlicesDataset ParquetDataset Shuffle TextFileDataset "
-    "from_reader",
+    "PaddedDataset from_reader",
 }
-_MODULES = ("config", "samplers", "sources", "transforms", "vision")
+_MODULES = ("config", "engine", "samplers", "sources", "transforms", "vision")
 
 if _typing.TYPE_CHECKING:
     from mdpipe import config as config
+    from mdpipe import engine as engine
     from mdpipe import samplers as samplers
     from mdpipe import sources as sources
     from mdpipe import transforms as transforms
@@ -37,6 +42,7 @@ if _typing.TYPE_CHECKING:
     from mdpipe._ops.batching import BatchInfo as BatchInfo
     from mdpipe._plan.errors import PipelineError as PipelineError
     from mdpipe._seeding.draws import rng as rng
+    from mdpipe._seeding.epochs import epoch as epoch
     from mdpipe.config import ErrorSamplesMode as ErrorSamplesMode
     from mdpipe.dataset import *  # noqa: F403
     from mdpipe.profiler import Profiler as Profiler
@@ -51,9 +57,11 @@ if _typing.TYPE_CHECKING:
     from mdpipe.sources import JsonlDataset as JsonlDataset
     from mdpipe.sources import MnistDataset as MnistDataset
     from mdpipe.sources import NumpySlicesDataset as NumpySlicesDataset
+    from mdpipe.sources import PaddedDataset as PaddedDataset
     from mdpipe.sources import ParquetDataset as ParquetDataset
     from mdpipe.sources import Shuffle as Shuffle
     from mdpipe.sources import TextFileDataset as TextFileDataset
     from mdpipe.sources import from_reader as from_reader
+    from mdpipe.sources._kinds import *  # noqa: F403
 else:
     __getattr__ = _lazy.exports(globals(), _HOMES, _MODULES)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import enum
 import os
+import sys
 from dataclasses import replace
 from logging import WARNING
 from typing import TYPE_CHECKING, Any
@@ -66,6 +67,9 @@ def _snapshot() -> Settings:
     local_ranks = _local_ranks()
     return replace(
         _settings,
+        seed=get_seed(),
+        depth=min(_settings.depth, MAX_DEPTH),
+        autotune_interval_ms=_settings.autotune_interval_ms or Settings.autotune_interval_ms,
         autotune=get_enable_autotune(),
         local_ranks=local_ranks,
         host_cores=ranks.host_cores() if local_ranks > 1 else 0,
@@ -80,8 +84,11 @@ def set_seed(seed: int | None) -> None:
 
 
 def get_seed() -> int | None:
-    """The seed, or None if it is not set."""
-    return _settings.seed
+    """The seed, or None if it is not set. That of `mindspore.set_seed` counts where ours is not set."""
+    theirs = getattr(sys.modules.get("mindspore"), "get_seed", None)
+    if _settings.seed is not None or theirs is None or (seed := theirs()) is None:
+        return _settings.seed
+    return int(seed) % 2**32
 
 
 def set_num_parallel_workers(num: int) -> None:
@@ -95,8 +102,11 @@ def get_num_parallel_workers() -> int:
 
 
 def set_prefetch_size(size: int) -> None:
-    """How many finished chunks may wait in each ring (default 2). AutoTune starts from it."""
-    _set(depth=check_int("prefetch_size", size, 1, MAX_DEPTH))
+    """How many finished chunks may wait in each ring (default 2). AutoTune starts from it.
+
+    MindSpore's scripts count rows, so a larger number is accepted, and means 128.
+    """
+    _set(depth=check_int("prefetch_size", size, 1))
 
 
 def get_prefetch_size() -> int:
@@ -114,6 +124,7 @@ def set_enable_autotune(enable: bool, filepath_prefix: str | os.PathLike[str] | 
     if not isinstance(filepath_prefix, str | os.PathLike | None):
         raise TypeError(f"filepath_prefix must be a path or None, not {filepath_prefix!r}")
     prefix = None if filepath_prefix is None else os.fsdecode(filepath_prefix)
+    prefix = prefix if enable else prefix or None
     if prefix is not None and not os.path.basename(prefix):
         raise ValueError(f"filepath_prefix must end in the start of a file's name, not {prefix!r}")
     _autotune = enable
@@ -126,8 +137,8 @@ def get_enable_autotune() -> bool:
 
 
 def set_autotune_interval(interval: int) -> None:
-    """How often AutoTune samples the pipeline, in milliseconds (default 100)."""
-    _set(autotune_interval_ms=check_int("the interval in milliseconds", interval, 1))
+    """How often AutoTune samples the pipeline, in milliseconds. 0 means the default, which is 100."""
+    _set(autotune_interval_ms=check_int("the interval in milliseconds", interval, 0))
 
 
 def get_autotune_interval() -> int:

@@ -12,6 +12,7 @@ import numpy as np
 from mdpipe._metrics.stats import Stats
 from mdpipe.dataset import Dataset
 from mdpipe.dataset._handoff import Batches
+from mdpipe.dataset._tensor import as_plain_array
 
 __all__ = ["as_dataset"]
 
@@ -25,7 +26,7 @@ class _SharedPipeline:
     @cached_property
     def batches(self) -> Batches:
         def send(item: list[Any]) -> Callable[[], Any]:
-            return lambda: tuple(map(np.asarray, item))
+            return lambda: tuple(map(as_plain_array, item))
 
         return Batches(self.dataset, send, 0, False)
 

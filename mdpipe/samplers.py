@@ -85,6 +85,33 @@ class _Passes:
         self._sampler.reset()
 
 
+@dataclasses.dataclass
+class _ByPlace:
+    """A sampler that has only `__getitem__` and `__len__`."""
+
+    sampler: Any
+
+    def __len__(self) -> int:
+        return len(self.sampler)
+
+    def __iter__(self) -> Iterator[int]:
+        return map(self.sampler.__getitem__, range(len(self)))
+
+
+@dataclasses.dataclass
+class _First:
+    """A user's sampler under its source's `num_samples`."""
+
+    sampler: Any
+    count: int
+
+    def __len__(self) -> int:
+        return min(len(self.sampler), self.count)
+
+    def __iter__(self) -> Iterator[int]:
+        return itertools.islice(self.sampler, self.count)
+
+
 class _BuiltIn(Recorded):
     num_samples: int | None
     child_sampler: _BuiltIn | None = None
@@ -281,16 +308,19 @@ def _select(
 
     others = {"shuffle": shuffle, "num_shards": num_shards, "shard_id": shard_id, "num_samples": num_samples}
     for name, value in others.items():
-        if value is not None:
+        if value is not None and (isinstance(sampler, _BuiltIn) or name in ("num_shards", "shard_id")):
             raise RuntimeError(f"sampler and {name} cannot be given together: the sampler decides that")
     if isinstance(sampler, numbers.Integral | list | tuple | range | np.ndarray):
-        sampler = SubsetSampler(sampler)  # type: ignore[arg-type]
+        sampler = SubsetSampler(sampler, num_samples)  # type: ignore[arg-type]
     if isinstance(sampler, _BuiltIn):
         return sampler._selection(reader)
+    if not isinstance(sampler, Iterable) and isinstance(sampler, Sized) and hasattr(sampler, "__getitem__"):
+        sampler = _ByPlace(sampler)
     if isinstance(sampler, str | bytes) or not isinstance(sampler, Iterable):
         raise TypeError(f"sampler must be a sampler or an iterable of row indices, not {sampler!r}")
     if isinstance(sampler, Sampler):
         sampler.dataset_size = len(reader)
         if sampler.num_samples or type(sampler).reset is not Sampler.reset:
-            return _Passes(sampler)
-    return sampler
+            sampler = _Passes(sampler)
+    limit = _check_limit(num_samples)
+    return sampler if limit is None else _First(sampler, limit)

@@ -66,6 +66,20 @@ def scope(ds, dtype, folder):
         def __iter__(self):
             return iter(range(self.dataset_size - 1, -1, -1))
 
+    class ByPlace:
+        def __len__(self):
+            return 3
+
+        def __getitem__(self, place):
+            return (4 - place) % 5
+
+    class TooMany:
+        def __len__(self):
+            return 2
+
+        def __iter__(self):
+            return iter([4, 0, 1, 2])
+
     def stream(*rows, columns="x", **arguments):
         return ds.GeneratorDataset(lambda: (row for row in rows), columns, **arguments)
 
@@ -81,6 +95,7 @@ def scope(ds, dtype, folder):
         **{path.name: str(path) for path in folder.iterdir()},
         "ds": ds, "v": ds.vision, "t": ds.transforms, "np": np, "dtype": dtype,
         "Items": Items, "Backwards": Backwards, "stream": stream, "chained": chained, "after": after,
+        "ByPlace": ByPlace, "TooMany": TooMany,
         "numbers": lambda count, **more: ds.NumpySlicesDataset(np.arange(count), "x", shuffle=False, **more),
         "pairs": lambda count, **more: ds.GeneratorDataset(Items(count), ["x", "y"], shuffle=False, **more),
         "ragged": lambda count: stream(*[(np.arange(n + 1), n) for n in range(count)], columns=["x", "n"]),

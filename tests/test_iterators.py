@@ -56,7 +56,9 @@ def test_generator_shards_wrap_round_to_equal_length():
     assert [first_column(shard) for shard in shards] == [[0, 4, 8], [1, 5, 9], [2, 6, 0], [3, 7, 1]]
 
 
-def test_a_spent_iterator_is_an_error_not_an_empty_epoch(backend):
+def test_a_spent_iterator_too_large_to_keep_is_an_error_not_an_empty_epoch(monkeypatch):
+    ds.config.set_debug_mode(True)
+    monkeypatch.setattr("mdpipe._ops.one_shot.MAX_KEPT_BYTES", 100)
     with ds.GeneratorDataset((n for n in range(3)), "x").create_tuple_iterator() as iterator:
         assert values(iterator) == [0, 1, 2]
         with pytest.raises(ds.PipelineError, match="used up"):
@@ -187,8 +189,8 @@ def test_a_pipeline_keeps_the_config_that_it_started_with_and_its_stats_are_froz
     [
         ("seed", 7, -1, True),
         ("num_parallel_workers", 64, 0, 2.0),
-        ("prefetch_size", 16, 129, "2"),
-        ("autotune_interval", 50, 0, True),
+        ("prefetch_size", 16, 0, "2"),
+        ("autotune_interval", 50, -1, True),
         ("autotune_policy", "classic", "fast", 1),
         ("autotune_cadence", "epoch", "step", None),
         ("cpu_budget", 1.5, 0, "2"),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextvars
 import functools
 import inspect
 import os
@@ -31,7 +32,7 @@ def wait_for(awaitable: Awaitable[Any]) -> Any:
         from concurrent.futures import ThreadPoolExecutor
 
         with ThreadPoolExecutor(1) as helper:
-            return helper.submit(wait_for, awaitable).result()
+            return helper.submit(contextvars.copy_context().run, wait_for, awaitable).result()
     return _loop(os.getpid()).run_until_complete(awaitable)
 
 

@@ -28,6 +28,7 @@ import numpy as np
 
 from mdpipe._calls.coroutines import wait_for
 from mdpipe._calls.retrying import Retrying
+from mdpipe._seeding import epochs
 from mdpipe._seeding.draws import coroutine_row, current
 from mdpipe._seeding.generators import seed_opencv
 
@@ -172,11 +173,12 @@ class Flight:
     def on_threads(self, function: Callable[..., Any]) -> list[Any]:
         """The answers to the first calls: each is a result, or `Failed`."""
         ended: queue.SimpleQueue[int] = queue.SimpleQueue()
-        retrying, seeds_opencv = self._retrying, "cv2" in sys.modules
+        retrying, seeds_opencv, epoch = self._retrying, "cv2" in sys.modules, epochs.running.get()
 
         def lane() -> None:
             # Hundreds of threads leave no cache warm, so each line here costs many times what it would.
             ident, cell, running = threading.get_ident(), current.row, self._running
+            epochs.running.set(epoch)
             for number, (values, key, _) in self._unbegun:
                 began, running[number] = time.monotonic(), (self._clock, ident)
                 try:

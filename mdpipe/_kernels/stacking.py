@@ -22,6 +22,7 @@ class _Mismatch(Fatal):
 
 def stack(name: str, values: Sequence[Any], allocate: Allocate = np.empty) -> Any:
     """One column's rows as a batch. What cannot be an array of numbers or text is an array of objects."""
+    values = _without_mindspore(values)
     first = values[0]
     for kind, nul in ((str, "\0"), (bytes, b"\0")):
         if all(isinstance(value, kind) for value in values):
@@ -42,6 +43,12 @@ def stack(name: str, values: Sequence[Any], allocate: Allocate = np.empty) -> An
     if all(map(is_masked, values)):
         _check_shapes(name, values)
     return _objects(values)
+
+
+def _without_mindspore(values: Sequence[Any]) -> Sequence[Any]:
+    if (tensor := getattr(sys.modules.get("mindspore"), "Tensor", None)) is None:
+        return values
+    return [value.asnumpy() if isinstance(value, tensor) else value for value in values]
 
 
 def _objects(values: Sequence[Any]) -> Array:
@@ -133,6 +140,7 @@ def pad(
 
     A row that is None, or empty with any number of axes, is all padding.
     """
+    values = _without_mindspore(values)
     present = [value for value in values if value is not None]
     arrays: list[Any] = [as_array(value) for value in present]
     arrays = [_unusual_array(v, nulls=True) if a is None else a for v, a in zip(present, arrays)]

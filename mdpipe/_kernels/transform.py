@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -53,12 +54,22 @@ class Transform(Recorded):
         return compile_chain([self])
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_chain"}
+        state = {name: value for name, value in vars(self).items() if name != "_chain"}
+        args, kwargs = self._given
+        given = tuple(map(_dtype_by_name, args)), dict(zip(kwargs, map(_dtype_by_name, kwargs.values())))
+        return state | {"_given": given}
 
     def __repr__(self) -> str:
         args, kwargs = self._given
         parts = [*map(repr, args), *(f"{name}={value!r}" for name, value in kwargs.items())]
         return f"{type(self).__name__}({', '.join(parts)})"
+
+
+def _dtype_by_name(argument: Any) -> Any:
+    """Unpickling a framework's dtype would import the framework, which takes seconds."""
+    mindspore, torch = sys.modules.get("mindspore"), sys.modules.get("torch")
+    dtypes = getattr(mindspore, "Type", ()), getattr(torch, "dtype", ())
+    return str(argument) if isinstance(argument, dtypes) else argument
 
 
 def _owned(result: Any, inputs: tuple[Any, ...]) -> Any:

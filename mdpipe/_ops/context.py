@@ -18,6 +18,7 @@ from mdpipe._ops.keys import HASH, INDEX, POSITION, SOURCE
 from mdpipe._plan.errors import Failure, Fatal, Poisoned
 from mdpipe._plan.plan import Calls, Plan, PlanNode
 from mdpipe._schedule.task import DONE, TaskResult, TaskSpec
+from mdpipe._seeding import epochs
 from mdpipe._seeding.draws import Keys, combine, current, scramble
 from mdpipe._seeding.seeder import Seeder, restore_held
 from mdpipe._seeding.unseeded import unseeded
@@ -78,6 +79,7 @@ class TaskContext:
         self.spec = spec
         self.inputs: list[list[RowBatch]] = []
         self.allocate = allocate
+        self.epoch = epochs.running.get() or epochs.TaskEpoch(spec.pass_id[0])  # a flat_map's, inside one
         self.max_row_bytes = 2**63 if node.traits.batches else host.plan.settings.max_row_bytes
         self.deadline = time.monotonic() + spec.max_s
         self.row_batches: list[RowBatch] = []
@@ -464,6 +466,7 @@ def describe(
 def perform(task: TaskContext, open_body: Callable[[Any], RowBatch]) -> None:
     """Open a job's input and run it. Whatever goes wrong ends up in `job.failure`."""
     cell = current.row[:]  # a flat_map runs a pipeline inside a row
+    outer = epochs.running.set(task.epoch)
     try:
         task.inputs = [
             [open_body(piece[0]).select(*piece[1:]) for piece in port] for port in task.spec.inputs
@@ -479,5 +482,6 @@ def perform(task: TaskContext, open_body: Callable[[Any], RowBatch]) -> None:
         task.failure = task.describe(error, task.at)
     finally:
         current.row[:] = cell
+        epochs.running.reset(outer)
         task.host.status[ROW_KEY] = 0
         restore_held()

@@ -13,6 +13,7 @@ import numpy as np
 
 from mdpipe._ops.context import Sink, TaskContext, as_row
 from mdpipe._ops.indexed_source import cast_row
+from mdpipe._ops.one_shot import KeptRows, is_one_shot
 from mdpipe._ops.op import Length, Op, Shard
 from mdpipe._ops.replay import OTHER_ROWS, digest, has_state
 from mdpipe._ops.source_generators import SourceGenerators
@@ -44,6 +45,7 @@ class GeneratorOp(Op):
     num_shards: int = 1
     shard_id: int = 0
     exact: bool = False
+    kept: KeptRows = field(default_factory=KeptRows)
     _open: _OpenPass | None = field(default=None, init=False)
     _first_state: str | None = field(default=None, init=False)
     _used: bool = field(default=False, init=False)
@@ -84,8 +86,20 @@ class GeneratorOp(Op):
         vars(self).pop("_own", None)
         super().start(worker, pool_size)
 
+    def _draws_key(self, task: TaskContext, base: int) -> int:
+        """A one-shot iterator gives the first pass's rows, also in a worker that began at a later one."""
+        if self._one_shot:
+            return combine(combine(task.spec.seed, 0), task.node.rng_id.source)
+        return base
+
+    @cached_property
+    def _one_shot(self) -> bool:
+        return is_one_shot(self.source)
+
     def _iterate(self) -> Iterator[Any]:
         source = self.source
+        if self._one_shot:
+            return self.kept.read(source)
         items: Iterator[Any] = iter(source if hasattr(type(source), "__iter__") else source())
         return items
 
@@ -99,9 +113,6 @@ class GeneratorOp(Op):
                 if (wanted := state or self._first_state) is not None:
                     source.load_state_dict(json.loads(wanted))
         items = self._iterate()
-        once = items is source and (type(source).__module__ in ("builtins", "itertools"))
-        if once and self._used:
-            raise Fatal("its iterator is used up; pass a function that makes it, so that each epoch gets one")
         self._used = True
         # Load it now if it belongs to the iterator, or if `__iter__` has undone the load above.
         if state is not None and (not has_state(source) or (items is source and self._state(items) != state)):
@@ -117,7 +128,7 @@ class GeneratorOp(Op):
             raise Fatal(f"its state_dict() must give what JSON can hold: {error}") from None
 
     def _open_pass(self, task: TaskContext, base: int, saved: ReaderState | None) -> _OpenPass:
-        task.at = (0, task.node.stage, 0, 0)
+        task.at, base = (0, task.node.stage, 0, 0), self._draws_key(task, base)
         seeder, state = self._seeder, saved.own if saved else None
         seeder.seeds_held = saved is not None and saved.generators is None
         self._own.begin_pass(base, any(task.spec.pass_id), (saved.generators or "[]") if saved else None)
@@ -202,11 +213,11 @@ class GeneratorOp(Op):
         self, task: TaskContext, reading: _OpenPass, base: int, at: int
     ) -> tuple[Any, Sequence[Any]] | None:
         """This shard's row number `at`, with its key."""
-        position = at * self.num_shards + self.shard_id
+        position, draws = at * self.num_shards + self.shard_id, self._draws_key(task, base)
         while (made := reading.made) <= position:
             key = nth_key(base, made)
             task.at = (key, task.node.stage, made, made)
-            task.enter(combine(key), made, self._seeder)
+            task.enter(combine(nth_key(draws, made)), made, self._seeder)
             try:
                 row = next(reading.items)
             except StopIteration:

@@ -134,6 +134,9 @@ class Listed(Order):
     def is_fixed(self) -> bool:
         return not self._shuffle
 
+    def unshuffled(self) -> Listed:
+        return Listed(self._values)
+
     def subset(self, positions: Indices) -> Listed:
         return Listed(self._values[positions], self._shuffle)
 

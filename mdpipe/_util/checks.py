@@ -8,6 +8,8 @@ import numbers
 from collections.abc import Collection
 from typing import Any
 
+from mdpipe._util.recorded import Recorded
+
 INT32_MAX = 2**31 - 1
 
 
@@ -49,6 +51,8 @@ def is_async(function: Any) -> bool:
 def check_callable(name: str, value: Any, awaited: bool = False) -> None:
     if not callable(value):
         raise TypeError(f"{name} must be callable, not {value!r}")
+    if isinstance(value, type) and issubclass(value, Recorded):
+        raise TypeError(f"{name} is the class {value.__name__}; add parentheses, as in {value.__name__}(...)")
     if is_async(value) and not awaited:
         raise TypeError(
             f"{name} cannot be an async def; only a map's functions, __getitem__ and worker_init can"

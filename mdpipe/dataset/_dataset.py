@@ -47,6 +47,7 @@ class Dataset(Readable):
     """A recipe for rows with named columns. Start from a source, such as `GeneratorDataset`."""
 
     __module__ = "mdpipe"
+    _unsampled: Node | None = None  # as it was before `use_sampler`
 
     def __init__(self, node: Node, source: Dataset | None = None) -> None:
         self._node = node
@@ -59,7 +60,9 @@ class Dataset(Readable):
         return _display.as_html(self._node)
 
     def _wrap(self, node: Node) -> Dataset:
-        return Dataset(node, self._source or self)
+        made = Dataset(node, self._source or self)
+        made._init_step = self._init_step if len(node.inputs) < 2 else 0
+        return made
 
     def _then(
         self, label: str, op: Op, params: Mapping[str, Any], pool: PoolSize | None = None, columns: Any = ...
@@ -89,6 +92,7 @@ class Dataset(Readable):
         cache: None = None,
         callbacks: None = None,
         offload: bool | None = None,
+        column_order: Names | None = None,
     ) -> Dataset:
         """Apply built-in transforms, your own functions, or a list of both, to each row.
 
@@ -100,7 +104,7 @@ class Dataset(Readable):
         With `stateful`, it runs in one worker and sees every row in order. `worker_init(worker_id)` runs
         in each worker before its first row. AutoTune starts from `num_parallel_workers`, stays at or under
         `max_workers`, and leaves a `pinned` pool alone. `python_multiprocessing`, `max_rowsize` and
-        `offload` have no effect.
+        `offload` have no effect. `column_order` is a `project` afterwards.
 
         For functions that wait, `concurrency` is the number of rows that each worker has in flight, or "auto"
         to have it tuned. Giving it says that they are safe to call from several threads. `async def`
@@ -129,7 +133,8 @@ class Dataset(Readable):
         params |= _given(concurrency=concurrency, retries=retries or None)
         pool = _nodes.pool(num_parallel_workers, max_workers, pinned)
         calls = _nodes.calls(concurrency, retries, flatten(functions), stateful)
-        return self._wrap(Node("MapOp", op, (node,), columns, params, pool, calls=calls))
+        mapped = self._wrap(Node("MapOp", op, (node,), columns, params, pool, calls=calls))
+        return mapped if column_order is None else mapped.project(column_order)
 
     @_serializable
     def batch(
@@ -354,7 +359,7 @@ class Dataset(Readable):
         With `randomize`, rows are dealt by the seed at the time of the call (0 if none is set), so the
         parts are the same in every epoch, rank and rerun.
         """
-        seed = config.get_seed() or 0 if check_bool("randomize", randomize) else None
+        seed = config._settings.seed or 0 if check_bool("randomize", randomize) else None
         counts = _splitting.part_sizes(sizes, self.get_dataset_size())
         return tuple(self._wrap(node) for node in _splitting.split(self._node, counts, seed))
 
@@ -374,6 +379,17 @@ class Dataset(Readable):
         before this one that must see them all is refused by name.
         """
         return self._wrap(_ranks.shard(self._node, num_shards, shard_id, exact, steps_per_epoch))
+
+    def use_sampler(self, new_sampler: Any) -> None:
+        """Read by this sampler instead. Datasets that were already made from this one do not change.
+
+        A part of a `split` takes a built-in sampler, which chooses among the part's rows. A `concat` takes
+        a `DistributedSampler` with `shuffle=False`, which gives each row to one shard.
+        """
+        from mdpipe.dataset._sampling import sampled
+
+        self._unsampled = self._unsampled or self._node
+        self._become(sampled(self._unsampled, new_sampler))
 
     def reset(self) -> None:
         """Does nothing, as in MindSpore: each iterator and each `for` starts afresh."""

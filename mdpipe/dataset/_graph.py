@@ -89,6 +89,7 @@ def make_plan(root: Node, settings: Settings, epochs: int | None) -> tuple[Plan,
         )
 
     numbered = number(root, 1, 1.0)
+    del number  # it refers to itself, and would keep the user's source until a cycle collection
     _refuse_cut_state(root, numbered, again=epochs != 1)
     return Plan(
         numbered, tuple(node for node in numbered.walk() if node.traits.pooled), settings, epochs

@@ -15,7 +15,7 @@ from mdpipe._kernels import Transform
 from mdpipe._ops.rowwise import describe_function
 from mdpipe._util.recorded import Recorded
 
-_DTYPES = ("data_type", "output_type")
+_DTYPES = ("data_type", "dtype", "output_type")
 _USERS_KEYS = ("class_indexing", "pad_info")  # dicts whose keys are no tags of ours
 
 
@@ -30,7 +30,9 @@ def encode_arguments(arguments: Mapping[str, Any], most: float = math.inf) -> di
             encoded[name] = dtype.name if dtype.kind in "biufc" else dtype.str
         elif name in _USERS_KEYS and value is not None:
             encoded[name] = {key: _encode(each, most) for key, each in value.items()}
-        elif name in ("source", "data"):
+        elif name in ("prepend", "append") and isinstance(value, np.ndarray):  # their dtype matters
+            encoded[name] = {"array": _encode(value, most), "dtype": value.dtype.str}
+        elif name in ("source", "data", "padded_samples"):
             encoded[name] = {"python": describe_function(value)}
         else:
             encoded[name] = _encode(value, most)
@@ -47,6 +49,8 @@ def _encode(value: Any, most: float) -> Any:
         return _encode(value.item(), most)
     if value is None or kind in (bool, int, float, str):
         return value
+    if value is Ellipsis or kind is slice:
+        return None if value is Ellipsis else {"slice": _encode([value.start, value.stop, value.step], most)}
     if kind is bytes:
         return {"bytes": value.hex()}
     if isinstance(value, list | tuple | range | set | frozenset | np.ndarray) and len(value) <= most:
@@ -100,12 +104,17 @@ def _decode(value: Any) -> Any:
         return value
     if "enum" in value:
         name, _, member = str(value["enum"]).partition(".")
-        return built_in(name, enum.Enum, "vision.utils", "sources")[member]
+        return built_in(name, enum.Enum, "vision.utils", "sources", "transforms")[member]
+    if "slice" in value:
+        return slice(*value["slice"])
+    if "array" in value:
+        return np.array(_decode(value["array"]), np.dtype(value["dtype"]))
     if "bytes" in value:
         return bytes.fromhex(value["bytes"])
     if "tensor_op_name" in value:
         transform = built_in(value["tensor_op_name"], Transform, "vision", "transforms")
-        return transform(**decode_arguments(value["tensor_op_params"]))
+        arguments = decode_arguments(value["tensor_op_params"])
+        return transform(*arguments.pop("slices", ()), **arguments)
     arguments = decode_arguments(value)
     make, child = arguments.pop("sampler_name"), arguments.pop("child_sampler", None)
     sampler = built_in(make, Recorded, "samplers")(**arguments)

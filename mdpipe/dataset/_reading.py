@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Generator, Iterable, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
@@ -18,8 +19,9 @@ from mdpipe._runtime.log import log
 from mdpipe._util.checks import check_bool, check_int, check_names
 from mdpipe.dataset import _nodes, _tree
 from mdpipe.dataset._graph import Node
+from mdpipe.dataset._init_step import go_to
 from mdpipe.dataset._iterator import Iterator
-from mdpipe.dataset._tensor import as_tensor
+from mdpipe.dataset._tensor import as_plain_array, as_tensor
 
 _T = TypeVar("_T")
 Convert = Callable[[tuple[str, ...], tuple[Any, ...]], _T]
@@ -27,6 +29,10 @@ Convert = Callable[[tuple[str, ...], tuple[Any, ...]], _T]
 
 def _tensors(names: tuple[str, ...], row: tuple[Any, ...]) -> list[Any]:
     return [as_tensor(value) for value in row]
+
+
+def _mindspore_tensors(names: tuple[str, ...], row: tuple[Any, ...]) -> list[Any]:
+    return [sys.modules["mindspore"].Tensor(as_plain_array(value)) for value in row]
 
 
 class _NamedRow(NamedTuple):
@@ -53,12 +59,43 @@ class Readable:
     _node: Node
     _loop_iterator: _LoopIterator | None = None  # kept between `for` loops
     _loops = 0
+    _init_step = 0
+
+    def _become(self, node: Node) -> None:
+        self._node = node
+        for known in ("_size", "_first_row", "_loop_iterator"):
+            vars(self).pop(known, None)
+
+    def set_init_step(self, init_step: int) -> None:
+        """Start iterators after this many items, counted over epochs. `num_epochs` includes those passed.
+
+        Datasets that are made from this one afterwards inherit it. An epoch with a buffer, a filter or a
+        stream in it is run up to that place; `load_state_dict` would not need to.
+        """
+        self._init_step = check_int("init_step", init_step, 0, 2**62)
+        self._loops = 0
+
+    def get_init_step(self) -> int:
+        """What was given to `set_init_step`, or 0."""
+        return self._init_step
+
+    def _start(self) -> tuple[int, int]:
+        """The epoch and the step of `set_init_step`."""
+        if not self._init_step or self._size < 1:
+            return 0, self._init_step
+        return divmod(self._init_step, self._size)
 
     def _iterate(self, node: Node, num_epochs: int, ordered: bool, convert: Convert[_T]) -> Iterator[_T]:
         if check_int("num_epochs", num_epochs, -1) == 0:
             raise ValueError("num_epochs must be -1, for no limit, or from 1 to 2147483647, not 0")
         settings = replace(config._snapshot(), ordered=check_bool("ordered", ordered))
-        return Iterator(node, settings, None if num_epochs == -1 else num_epochs, convert)
+        epoch, step = self._start()
+        if 0 < num_epochs <= epoch:
+            raise ValueError(f"set_init_step({self._init_step}) is past the end of {num_epochs} epochs")
+        rows = Iterator(node, settings, None if num_epochs == -1 else num_epochs, convert)
+        if self._init_step:
+            go_to(rows, node, epoch, step)
+        return rows
 
     def create_tuple_iterator(
         self,
@@ -77,6 +114,9 @@ class Readable:
         """
         node = self._node if columns is None else _nodes.project(self._node, check_names("columns", columns))
         plain = check_bool("output_numpy", output_numpy)
+        # `Model.train` takes no other type of tensor, and gives no other sign of itself.
+        if not plain and sys._getframe(1).f_globals.get("__name__", "").startswith("mindspore."):
+            return self._iterate(node, num_epochs, ordered, _mindspore_tensors)
         return self._iterate(node, num_epochs, ordered, (lambda names, row: list(row)) if plain else _tensors)
 
     def create_dict_iterator(
@@ -112,7 +152,10 @@ class Readable:
             if rows is not None and rows.settings.seed != settings.seed:
                 self._loops = 0
             rows = _LoopIterator(self._node, settings)
-        rows.begin_loop(self._loops)
+        epoch, step = self._start()
+        rows.begin_loop(epoch + self._loops)
+        if step and not self._loops:
+            go_to(rows, self._node, epoch, step)
         self._loops += 1
         try:
             for row in rows:  # noqa: UP028 (`yield from` would close the iterator after a break)
@@ -142,6 +185,22 @@ class Readable:
     def get_dataset_size(self) -> int:
         """Items in one epoch, or -1 if it has no end. Where only a run can tell, this runs one epoch."""
         return self._size
+
+    @property
+    def dataset_size(self) -> int:
+        """The same as `get_dataset_size()`. Assign a number to save counting; no row changes."""
+        return self._size
+
+    @dataset_size.setter
+    def dataset_size(self, size: int | None) -> None:
+        if size is None:
+            vars(self).pop("_size", None)
+        else:
+            self._size = check_int("dataset_size", size, -1, 2**62)
+
+    def device_que(self, *arguments: Any, **named: Any) -> None:
+        """Refuses MindSpore's sink mode, and says what to use."""
+        raise TypeError("for dataset_sink_mode=True, give the Model mdpipe.mindspore.as_dataset(dataset)")
 
     def __len__(self) -> int:
         if "_size" not in vars(self) and _tree.length(_tree.with_steps_per_epoch(self._node)) is None:

@@ -14,7 +14,7 @@ from mdpipe._runtime import limits
 from mdpipe._tune import saved
 from mdpipe._util.checks import check_int
 from mdpipe._util.files import write_atomically
-from mdpipe.dataset import _plain, _ranks, _splitting, _tree
+from mdpipe.dataset import _plain, _ranks, _sampling, _splitting, _tree
 from mdpipe.dataset._dataset import SERIALIZABLE, Dataset, mix, zip
 from mdpipe.dataset._graph import Node
 
@@ -22,6 +22,7 @@ VERSION = 1
 MAX_FILE_BYTES = 256 * 2**20
 
 _CHANGES: dict[str, Callable[..., Node | None]] = {
+    "sample": _sampling.at_source,
     "shard": _ranks.shard,
     "split": _splitting.at_source,
     "window": _ranks.window,

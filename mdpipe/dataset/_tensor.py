@@ -33,3 +33,9 @@ def as_tensor(value: Any) -> Any:
     if kind is dict:
         return {key: as_tensor(each) for key, each in value.items()}
     return Text(value) if kind is np.str_ else value
+
+
+def as_plain_array(value: Any) -> Any:
+    """For MindSpore, which has no arrays of objects. A batch of PIL images is one."""
+    array = np.asarray(value)
+    return np.stack(list(map(as_plain_array, array))) if array.dtype.hasobject and array.ndim else array

@@ -17,6 +17,7 @@ if _typing.TYPE_CHECKING:
     from mdpipe.sources._folder import ImageFolderDataset as ImageFolderDataset
     from mdpipe.sources._from_reader import from_reader as from_reader
     from mdpipe.sources._generator import GeneratorDataset as GeneratorDataset
+    from mdpipe.sources._generator import PaddedDataset as PaddedDataset
     from mdpipe.sources._huggingface import HuggingFaceDataset as HuggingFaceDataset
     from mdpipe.sources._mnist import MnistDataset as MnistDataset
     from mdpipe.sources._slices import NumpySlicesDataset as NumpySlicesDataset
@@ -34,7 +35,7 @@ else:
             "_contract": "IndexedReader SplitReader Unreadable",
             "_folder": "ImageFolderDataset",
             "_from_reader": "from_reader",
-            "_generator": "GeneratorDataset",
+            "_generator": "GeneratorDataset PaddedDataset",
             "_huggingface": "HuggingFaceDataset",
             "_mnist": "MnistDataset",
             "_slices": "NumpySlicesDataset",

@@ -3,18 +3,23 @@
 from __future__ import annotations
 
 import enum
+import itertools
 import operator
 from collections.abc import Iterable, Iterator, Sized
 from dataclasses import replace
 from functools import partial
 from typing import Any, cast
 
+import numpy as np
+
+from mdpipe import config
 from mdpipe._ops.indexed_source import IndexedOp, ReaderOp
 from mdpipe._ops.order import Selection
 from mdpipe._ops.split_source import SplitReaderOp
 from mdpipe._plan.plan import PoolSize
-from mdpipe._readers.contract import IndexedReader, SplitReader
+from mdpipe._readers.contract import IndexedReader, SplitReader, read_rows
 from mdpipe._schedule.task import PassId
+from mdpipe._seeding.draws import combine
 from mdpipe._util.checks import check_int
 from mdpipe._util.recorded import Recorded
 from mdpipe.dataset import Dataset, _nodes
@@ -54,7 +59,13 @@ def limited(node: Node, num_samples: int | None) -> Node:
 
 
 def _indices(sampler: Iterable[Any], size: int, pass_id: PassId) -> Iterator[int]:
-    for index in sampler:
+    limit: int | None = 0
+    for place, index in enumerate(sampler):
+        # Its length is asked late, since it may work that out as it starts.
+        if place == limit:
+            limit = sampling(sampler)[1]
+        if limit is not None and place >= limit:
+            return
         if not 0 <= operator.index(index) < size:
             raise IndexError(f"the sampler gave index {index}, and the dataset has {size} rows")
         yield operator.index(index)
@@ -85,13 +96,26 @@ class Source(Recorded, Dataset):
         selection, sampler_length = sampling(chosen)
         op = replace(op, selection=selection, sampler_length=sampler_length)
         params = {key: value for key, value in node.params.items() if key not in _SAMPLING}
-        self._node = replace(
-            self._indexed_node(node.label, op, chosen, node.pool),
-            params=params | {"sampler": new_sampler},
-            calls=node.calls,
-        )
-        for known in ("_size", "_first_row", "_loop_iterator"):
-            vars(self).pop(known, None)
+        indexed = self._indexed_node(node.label, op, chosen, node.pool)
+        self._become(replace(indexed, params=params | {"sampler": new_sampler}, calls=node.calls))
+
+    def __getitem__(self, index: int) -> Any:
+        """Row `index` of the first epoch, read in this process. With no seed, it is that of seed 0.
+
+        It is what the source's own `__getitem__` gives, or else a tuple with a value for each column.
+        """
+        op: Any = self._node.op
+        if not isinstance(op, IndexedOp):
+            raise TypeError(f"this {type(self).__name__} is a stream, so it cannot be indexed")
+        place = range(len(self))[operator.index(index)]
+        if op.selection is None:
+            (row,) = itertools.islice(cast(Any, self._node.sampler)((0,)), place, place + 1)
+        else:
+            key, positions = combine(config.get_seed() or 0, 0), op.selection.positions(np.array([place]))
+            row = int(op.selection.indices(key, positions)[0])
+        if isinstance(op, ReaderOp):
+            return tuple(column[0] for column in read_rows(op.reader, np.array([row]), np.empty))
+        return cast(Any, op).source[row]
 
     def add_sampler(self, new_sampler: Any) -> None:
         """Let a built-in sampler choose among the rows that this source gives now."""

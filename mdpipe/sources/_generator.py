@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Literal
 
@@ -38,6 +38,7 @@ def _is_indexed(source: Any) -> bool:
         and hasattr(source, "__len__")
         and not streams
         and not isinstance(source, type)
+        and getattr(type(source), "__getitem__", None) is not Source.__getitem__  # which is slow
     )
 
 
@@ -116,3 +117,17 @@ class GeneratorDataset(Source):
         op = GeneratorOp(source, columns, types, init, *check_shards(num_shards, shard_id))
         node = Node("GeneratorOp", op, (), columns, self._arguments())
         super().__init__(limited(node, num_samples))
+
+
+class PaddedDataset(GeneratorDataset):
+    """The given rows, in order. Add it to a dataset with `+`, so that the shards come out even."""
+
+    def __init__(self, padded_samples: Sequence[Mapping[str, Any]]) -> None:
+        if not isinstance(padded_samples, list) or not all(isinstance(row, dict) for row in padded_samples):
+            raise TypeError(f"padded_samples must be a list of dicts, not {padded_samples!r:.80}")
+        if not padded_samples:
+            raise ValueError("padded_samples must not be empty")
+        names = list(padded_samples[0])
+        if others := [list(row) for row in padded_samples if set(row) != set(names)]:
+            raise ValueError(f"padded_samples must all have the columns {names}, and one has {others[0]}")
+        super().__init__([tuple(row[name] for name in names) for row in padded_samples], names, shuffle=False)

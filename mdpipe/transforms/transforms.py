@@ -12,9 +12,24 @@ from mdpipe._kernels.step import Array, Step, Uniforms
 from mdpipe._kernels.transform import Operation, call_in_order
 from mdpipe._seeding.draws import eager_draws
 from mdpipe._util.checks import check_callable, check_int, check_number
+from mdpipe.transforms._arrays import Concatenate, Duplicate, Fill, Mask, Relational, Slice
 from mdpipe.transforms._dtypes import check_dtype
 
-__all__ = ["Compose", "OneHot", "PadEnd", "RandomApply", "RandomChoice", "RandomOrder", "TypeCast"]
+__all__ = [
+    "Compose",
+    "Concatenate",
+    "Duplicate",
+    "Fill",
+    "Mask",
+    "OneHot",
+    "PadEnd",
+    "RandomApply",
+    "RandomChoice",
+    "RandomOrder",
+    "Relational",
+    "Slice",
+    "TypeCast",
+]
 
 
 def _check_members(transforms: Sequence[Operation]) -> tuple[Operation, ...]:

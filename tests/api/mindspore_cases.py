@@ -435,6 +435,92 @@ ds.serialize(ds.MnistDataset(mnist).batch(3))["children"][0]["op_type"]
 ds.serialize(ds.MnistDataset(mnist).map(v.Resize(4)))["operations"][0]["tensor_op_name"]
 """
 
+MODEL_ZOO = """
+ds.GeneratorDataset(Items(5), ["x", "y"], sampler=[3, 1], shuffle=True)
+ds.GeneratorDataset(Items(5), ["x", "y"], sampler=Backwards(), shuffle=False)
+ds.GeneratorDataset(Items(5), ["x", "y"], sampler=[3, 1, 2], num_samples=2)
+ds.GeneratorDataset(Items(5), ["x", "y"], sampler=ByPlace())
+ds.GeneratorDataset(Items(5), ["x", "y"], sampler=ByPlace(), num_samples=2)
+ds.GeneratorDataset(Items(5), ["x", "y"], sampler=TooMany())
+ds.GeneratorDataset(Items(5), ["x", "y"], sampler=TooMany(), shuffle=False)
+ds.GeneratorDataset((np.arange(2) + n for n in range(3)), "x")
+ds.GeneratorDataset(zip([1, 2], [3, 4]), ["x", "y"], shuffle=False)
+ds.GeneratorDataset((n for n in range(3)), "x").repeat(2)
+pairs(4)[2]
+pairs(5, num_shards=2, shard_id=1)[1]
+ds.GeneratorDataset(Items(5), ["x", "y"], sampler=[3, 1])[0]
+ds.PaddedDataset([{"x": np.int64(7), "y": np.zeros(2)}, {"x": np.int64(8), "y": np.ones(2)}])
+ds.PaddedDataset([])
+ds.PaddedDataset([1])
+ds.PaddedDataset({"x": 1})
+after(numbers(10).split([3, 7], False)[1], "use_sampler", ds.DistributedSampler(2, 1, False))
+after(numbers(10).split([3, 7], False)[1], "use_sampler", ds.SequentialSampler(2, 3))
+after(numbers(5) + numbers(4), "use_sampler", ds.DistributedSampler(3, 0, False))
+after(numbers(5) + numbers(4), "use_sampler", ds.DistributedSampler(3, 2, False))
+after(numbers(5) + numbers(1) + numbers(7), "use_sampler", ds.DistributedSampler(4, 1, False))
+after(numbers(5).map(lambda x: -x) + numbers(4), "use_sampler", ds.DistributedSampler(2, 1, False))
+after(numbers(7) + ds.PaddedDataset([{"x": np.int64(-1)}]), "use_sampler", ds.DistributedSampler(4, 3, False))
+after(numbers(5) + numbers(4), "use_sampler", ds.DistributedSampler(3, 0))
+after(numbers(5) + numbers(4), "use_sampler", ds.DistributedSampler(3, 0, False, 2))
+after(numbers(5) + numbers(4), "use_sampler", ds.SequentialSampler())
+after(numbers(5) + numbers(4), "use_sampler", ds.RandomSampler()).get_dataset_size()
+labels(after(numbers(6), "set_init_step", 4))
+labels(after(numbers(6), "set_init_step", 4).map(lambda x: x * 2))
+list(after(numbers(6).batch(2), "set_init_step", 4).create_tuple_iterator(None, 2, True))
+list(after(stream(1, 2, 3, 4).skip(1), "set_init_step", 2).create_tuple_iterator(None, 2, True))
+after(numbers(6), "set_init_step", 4).batch(2).get_init_step()
+after(numbers(6).batch(2), "__setattr__", "dataset_size", 9).get_dataset_size()
+after(numbers(6).batch(2), "get_dataset_size").dataset_size
+[isinstance(numbers(6).batch(2), kind) for kind in (ds.BatchDataset, ds.MapDataset, ds.SourceDataset)]
+[isinstance(numbers(6), kind) for kind in (ds.Dataset, ds.MappableDataset, ds.RepeatDataset)]
+[isinstance(ds.TextFileDataset(text), each) for each in (ds.SourceDataset, ds.MappableDataset)]
+isinstance(numbers(6).repeat(2), ds.engine.datasets.RepeatDataset)
+isinstance(numbers(6) + numbers(1), ds.engine.ConcatDataset)
+pairs(2).map(t.TypeCast)
+pairs(2).map(t.Duplicate(), "y", ["a", "b"])
+stream("a", "bc").map(t.Duplicate(), "x", ["a", "b"])
+ragged(3).map(t.Duplicate(), "x", ["x", "copy"]).map(t.Fill(1), "copy")
+pairs(2).map(t.Duplicate(), ["x", "y"], ["a", "b", "c"])
+ragged(3).map(t.Concatenate(0, np.array([7]), np.array([8, 9])))
+ragged(3).map(t.Concatenate(-1, append=np.array([8])))
+pairs(2).map(t.Duplicate(), "y", ["a", "b"]).map(t.Concatenate(), ["a", "b"], ["c"])
+stream(np.array(["a", "b"])).map(t.Concatenate(prepend=np.array(["[CLS]"])))
+pairs(2).map(t.Concatenate(prepend=np.array([1])), "y")
+stream(np.ones((2, 2))).map(t.Concatenate())
+t.Concatenate(1)
+t.Concatenate(0, np.ones((2, 2)))
+pairs(2).map(t.Fill(3), "y")
+pairs(2).map(t.Fill(2.7), "x")
+ragged(2).map(t.Fill(True))
+stream(np.array(["a", "b"])).map(t.Fill("long"))
+pairs(2).map(t.Fill("a"), "y")
+t.Fill([1])
+ragged(4).map(t.Mask(t.Relational.EQ, 2))
+ragged(4).map(t.Mask(t.Relational.NE, 0, dtype.int32))
+ragged(4).map(t.Mask(t.Relational.GT, 1, dtype.float32))
+ragged(4).map(t.Mask(t.Relational.GE, 1.5))
+pairs(3).map(t.Mask(t.Relational.LT, 1), "y")
+pairs(3).map(t.Mask(t.Relational.LE, 1), "x")
+stream(np.array(["a", "pad"])).map(t.Mask(t.Relational.EQ, "pad"))
+pairs(3).map(t.Mask(t.Relational.EQ, "a"), "x")
+t.Mask("==", 1)
+t.Mask(t.Relational.EQ, [1])
+ragged(4).map(t.Slice(slice(0, 2)))
+ragged(4).map(t.Slice(slice(None, None, -1)))
+ragged(4).map(t.Slice(slice(1, None)))
+ragged(4).map(t.Slice(-1))
+ragged(4).skip(2).map(t.Slice([2, 0, -1]))
+ragged(4).map(t.Slice(None))
+ragged(4).map(t.Slice(...))
+ragged(4).map(t.Slice(2))
+stream(np.arange(12).reshape(3, 4)).map(t.Slice([0, 2], [1, 3]))
+stream(np.arange(12).reshape(3, 4)).map(t.Slice(None, slice(1, 3)))
+stream(np.arange(12).reshape(3, 4)).map(t.Slice(1))
+stream(np.array(["a", "b", "c"])).map(t.Slice(slice(0, 2)))
+pairs(2).map(t.Slice(0), "x")
+t.Slice("a")
+"""
+
 # Each deterministic transform, in a map. tests/transforms compares their direct calls.
 KEEP_IMAGES = """
 v.Resize((5, 6))
@@ -492,7 +578,7 @@ def compositions(count, seed=0):
 
 
 CASES = [
-    *"".join([SOURCES, SAMPLERS, OPS, ITERATORS]).replace("\n\n", "\n").strip().splitlines(),
+    *"".join([SOURCES, SAMPLERS, OPS, ITERATORS, MODEL_ZOO]).replace("\n\n", "\n").strip().splitlines(),
     *(f"{_IMAGES}.map([{each}])" for each in KEEP_IMAGES + END_IMAGES),
     *compositions(60),
 ]
@@ -513,6 +599,7 @@ numbers(10).split([3, 3])
 numbers(10).split([0.99, 0.01])
 pairs(2).create_tuple_iterator(["nothing"])
 pairs(2).create_tuple_iterator(num_epochs=0)
+pairs(2).map(t.TypeCast)
 """,
     "a function's fault is a PipelineError": """
 pairs(4).batch(2, per_batch_map=lambda x: (x,), input_columns=["x"])
@@ -531,6 +618,17 @@ ds.zip([numbers(3), pairs(5).project("y")])
 numbers(2) + numbers(3).map(t.TypeCast(np.float32))
 pairs(2) + pairs(2).project(["y", "x"])
 numbers(10, num_shards=2, shard_id=0).split([2, 3], False)[0]
+pairs(3).map(lambda x: x, column_order=["y", "x"])
+ds.GeneratorDataset(Items(5), ["x", "y"], sampler=Backwards(), shuffle=False)
+ragged(4).map(t.Slice(slice(None, None, -1)))
+ragged(4).map(t.Slice(slice(1, None)))
+""",
+    "the shards of a concat give each row once in every epoch, not only in the first": """
+after(numbers(5) + numbers(1) + numbers(7), "use_sampler", ds.DistributedSampler(4, 1, False))
+after(numbers(5).map(lambda x: -x) + numbers(4), "use_sampler", ds.DistributedSampler(2, 1, False))
+""",
+    "a concat cannot be shuffled as a whole": """
+after(numbers(5) + numbers(4), "use_sampler", ds.RandomSampler()).get_dataset_size()
 """,
     "for one column, a list is the value": """
 ds.GeneratorDataset([[1, 2], [3, 4]], ["x"], shuffle=False)

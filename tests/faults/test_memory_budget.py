@@ -21,10 +21,20 @@ MIB = 1 << 20
 slow = pytest.mark.slow
 
 
+others = set()
+
+
+@pytest.fixture(autouse=True)
+def note_other_processes():
+    """Frameworks that earlier tests used leave helper processes of their own."""
+    others.clear()
+    others.update(psutil.Process().children(recursive=True))
+
+
 def held_bytes():
-    """The PSS of every process below this one, with each ring page counted once, mapped or not."""
+    """The PSS of every process that the test began, with each ring page counted once, mapped or not."""
     total, rings = 0, {}
-    for child in psutil.Process().children(recursive=True):
+    for child in set(psutil.Process().children(recursive=True)) - others:
         with contextlib.suppress(OSError), open(f"/proc/{child.pid}/smaps_rollup") as file:
             sizes = dict(re.findall(r"^(Pss\w*): +(\d+)", file.read(), re.MULTILINE))
             total += 1024 * (int(sizes.get("Pss", 0)) - int(sizes.get("Pss_Shmem", 0)))
