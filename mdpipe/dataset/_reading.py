@@ -198,6 +198,11 @@ class Readable:
         else:
             self._size = check_int("dataset_size", size, -1, 2**62)
 
+    @property
+    def input_indexs(self) -> tuple[int, ...]:
+        """Empty. MindSpore's `Model` reads it."""
+        return ()
+
     def device_que(self, *arguments: Any, **named: Any) -> None:
         """Refuses MindSpore's sink mode, and says what to use."""
         raise TypeError("for dataset_sink_mode=True, give the Model mdpipe.mindspore.as_dataset(dataset)")

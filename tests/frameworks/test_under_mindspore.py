@@ -1,4 +1,6 @@
-"""Run by scripts/check_frameworks.py."""
+"""MindSpore needs an environment of its own, which .ci/run makes."""
+
+import sys
 
 import numpy as np
 import pytest
@@ -65,7 +67,7 @@ def test_mindspores_dtypes_do_not_make_workers_import_it():
 
 def test_its_global_seed_counts_where_ours_is_not_set(monkeypatch):
     ds.config.set_debug_mode(True)
-    monkeypatch.setattr(mindspore.common.seed, "_GLOBAL_SEED", None)  # put back afterwards
+    monkeypatch.setattr(sys.modules["mindspore.common.seed"], "_GLOBAL_SEED", None)  # put back afterwards
     dataset = numbers(50, shuffle=True)
     assert ds.config.get_seed() is None
     mindspore.set_seed(7)
