@@ -17,6 +17,7 @@ _NO_GAIN = 1.05
 _DRAIN_HEADROOM = 1.3  # a worker has fewer calls in flight while its task drains
 _SATURATED = 1.5  # a waiting row that is this much slower in a larger pool needs no other evidence
 _KEPT_RATE = 0.9
+_FAR_PAST = 2.0  # calls that take this many times their time without a queue are far past the knee
 _FIRST_STEP = 64  # waits in flight that a pool of blocking workers may reach at once
 
 
@@ -63,6 +64,15 @@ def _queue(old: OpCost, new: OpCost) -> bool:
     return new.call_s > old.call_s * math.sqrt(new.op.in_flight / old.op.in_flight)
 
 
+def _far_past(cost: OpCost, costs: Costs, lessons: Lessons, added: float = 1.0) -> bool:
+    """Whether calls are so slow, even with `added` times fewer, that the service must have changed.
+
+    It may have done so in the middle of a trial, whose two halves then say nothing about the move.
+    """
+    slower = cost.call_s / added / lessons.call_s.get(cost.op.name, math.inf)
+    return slower > _FAR_PAST and not overlap.crowded(cost, costs)
+
+
 def _above(cost: OpCost, gained: float, most: int) -> int:
     """The calls in flight that saturate a service which can give `gained` times what it gave to `cost`."""
     return min(most, math.ceil(cost.op.in_flight * gained * _DRAIN_HEADROOM))
@@ -100,9 +110,12 @@ def check_more_calls(
     for old, new in pairs:
         name, gained = new.op.name, gain(old, new)
         if gained > _NO_GAIN:
-            lessons = replace(lessons, unqueued=lessons.unqueued | {name})
+            call_s = {**lessons.call_s, name: old.call_s or math.inf}
+            lessons = replace(lessons, unqueued=lessons.unqueued | {name}, call_s=call_s)
         if not passed(old, new, costs):
             continue
+        if _far_past(new, costs, lessons, new.op.in_flight / old.op.in_flight):
+            lessons = lessons.afresh(name)
         if name not in lessons.unqueued and not overlap.crowded(new, costs):
             most = max(1, old.op.in_flight // 2)  # it may have been past the knee from the start
         elif lessons.bounds.get(key_of(new), Bound()).retry or name not in lessons.unqueued:
@@ -168,8 +181,11 @@ def _check_fewer_calls(
     """Go on halving while that costs nothing and no smaller size is known; go back if it cost speed."""
     cuts: list[Action] = []
     raises: list[Action] = []
+    doubted = False
     for old, new in narrowed:
         name, key, kept = new.op.name, key_of(new), gain(old, new)
+        if far_past := _far_past(new, costs, lessons):
+            lessons = lessons.afresh(name).with_ceilings({key: new.op.in_flight}, costs)
         descends = name not in lessons.unqueued
         if kept > _KEPT_RATE and (not descends or new.op.in_flight <= new.op.min_workers):
             continue
@@ -177,12 +193,15 @@ def _check_fewer_calls(
             most = new.op.in_flight // 2
             cuts += _set_in_flight(new, most, "fewer calls in flight gave as many rows")
         else:
-            most = _above(new, 1 / kept, 2 * old.op.in_flight if descends else old.op.in_flight)
+            most = _above(new, 1 / kept, old.op.in_flight * (2 if descends and not far_past else 1))
             raises += _set_in_flight(new, most, f"the last cut left {kept:.0%} of the rows a second")
             lessons = replace(lessons, unqueued=lessons.unqueued | {name})
+            doubted |= far_past
         bounds = {each: bound for each, bound in lessons.bounds.items() if each != key}
         queued = descends or new.call_s * _NO_GAIN < old.call_s
         if queued and key in lessons.bounds:
             bounds[key] = replace(lessons.bounds[key], high=most, lane_s=None)
         lessons = replace(lessons, bounds=bounds)
-    return lessons, cuts + raises, Trial("knee", tuple(cuts), costs) if cuts else None
+    if cuts:
+        return lessons, cuts + raises, Trial("knee", tuple(cuts), costs)
+    return lessons, raises, Trial("resize", tuple(raises), costs) if doubted and raises else None

@@ -33,6 +33,7 @@ class Lessons:
     bounds: Mapping[Key, Bound] = field(default_factory=dict)
     failures: int = 0  # each makes the next retry later
     unqueued: frozenset[str] = frozenset()  # ops that were seen to give less with fewer calls in flight
+    call_s: Mapping[str, float] = field(default_factory=dict)  # by op, when more calls last gave more rows
 
     def current(self, costs: Costs) -> Lessons:
         """Without the bounds that were learnt under other conditions."""
@@ -58,6 +59,10 @@ class Lessons:
                 step = min(1.0, 2 * bound.step)
                 kept[key] = Bound(bound.low, high, cost.lane_s, bound.rate, now_s + _DOUBLING_S, step, True)
         return replace(self, bounds=kept, unqueued=unqueued)
+
+    def afresh(self, op: str) -> Lessons:
+        """The op's service has changed: its knee may lie anywhere, and old failures delay no retry."""
+        return replace(self, unqueued=self.unqueued - {op}, failures=0)
 
     def with_bounds(self, bounds: Mapping[Key, Bound]) -> Lessons:
         return replace(self, bounds={**self.bounds, **bounds})

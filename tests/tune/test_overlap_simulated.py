@@ -138,6 +138,16 @@ def test_calls_in_flight_follow_a_service_whose_limit_changes():
     assert rate(run.run(20)) > 0.9 * run.optimum()
 
 
+@pytest.mark.parametrize("after_s", [8, pytest.param(10, marks=slow), pytest.param(14, marks=slow)])
+def test_a_limit_that_falls_in_the_middle_of_a_trial_is_found(after_s):
+    limited = Op(cpu_s=1e-4, wait_s=0.04, served=48, **AUTO)
+    run = simulate(limited)
+    run.run(after_s)
+    limited.served = 12
+    run.run(30)
+    assert limited.workers * limited.concurrency <= 24
+
+
 def test_the_classic_rules_raise_concurrency_for_an_op_that_waits():
     remote = Op(cpu_s=5e-5, wait_s=0.05, **AUTO)
     simulate(remote, 0.002, policy="classic", epoch_steps=40).run(6)
