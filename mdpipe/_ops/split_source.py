@@ -18,6 +18,7 @@ from mdpipe._readers.contract import (
     SplitReader,
     Unreadable,
     count_of,
+    counts_of,
     fingerprint_of,
     is_built_in,
     path_of,
@@ -67,8 +68,7 @@ class SplitReaderOp(Op):
 
     def count_rows(self) -> NDArray[np.int64]:
         if self.counts is None:
-            splits = range(self.reader.num_splits)
-            self.counts = np.array([count_of(self.reader, split) for split in splits], np.int64)
+            self.counts = counts_of(self.reader)
         return self.counts
 
     def _shard(self) -> tuple[int, int]:

@@ -111,6 +111,57 @@ class SplitReader(Reader):
         """Optional. Return the file of a split. It is shown in messages, so leave out any password."""
         return None
 
+    reads_in_threads: bool = False
+    """Optional. True lets a shuffle read ahead on many threads at once, each with its own iterator."""
+
+    def count_all(self) -> Sequence[int] | NDArray[np.int64]:
+        """Optional. Return `count` of every split, if there is a faster way than one by one."""
+        return [count_of(self, split) for split in range(self.num_splits)]
+
+    def has_index(self) -> bool:
+        """Optional. Return whether `count_all` would now answer without a scan. It changes no order."""
+        return False
+
+    def can_seek(self, split: int) -> bool:
+        """Optional. Return whether `read_between` costs only its own rows, once `count_all` has run.
+
+        The shuffled order depends on it, so it must follow from the data, and not from `has_index`.
+        """
+        return False
+
+    def read_between(self, split: int, start: int, stop: int) -> Iterator[list[Values] | Unreadable]:
+        """Optional, with `can_seek`. Yield the rows from `start` to before `stop`, as `read` would."""
+        raise NotImplementedError(f"{type(self).__name__} has can_seek, so it must define read_between")
+
+    def stored_bytes(self) -> Sequence[int] | NDArray[np.int64] | None:
+        """Optional. Return the size of each split. A shuffle then draws more often from the larger ones."""
+        return None
+
+    def mean_row_bytes(self) -> float | None:
+        """Optional. Return the rough size of a row in memory. By default a few rows are read and measured.
+
+        The shuffled order depends on it, so it must be the same with an index and without.
+        """
+        return None
+
+    def open_split_bytes(self) -> int:
+        """Optional. Return the memory that one iterator of `read` holds. If it is large, fewer are open."""
+        return 0
+
+    def unparsed(self) -> SplitReader | None:
+        """Optional. Return a reader of the same splits and rows as they are stored, in columns of its own.
+
+        A shuffle then reads and holds those, and calls `parse_rows` on each just before it is needed.
+        """
+        return None
+
+    def parse_rows(self, piece: list[Values], splits: NDArray[np.int64]) -> list[Values]:
+        """Optional, with `unparsed`. Turn that reader's rows, each from the split given, into this one's.
+
+        After an exception the rows are parsed one at a time, and those that raise again are bad rows.
+        """
+        raise NotImplementedError(f"{type(self).__name__} has unparsed, so it must define parse_rows")
+
 
 def is_built_in(reader: Reader) -> bool:
     return type(reader).__module__.startswith("mdpipe.")
@@ -126,6 +177,13 @@ def count_of(reader: SplitReader, split: int) -> int:
     if not isinstance(rows := reader.count(split), int | np.integer) or rows < 0:
         raise ValueError(f"{type(reader).__name__}.count({split}) gave {rows!r:.80}, not a number of rows")
     return int(rows)
+
+
+def counts_of(reader: SplitReader) -> NDArray[np.int64]:
+    counts = np.array(reader.count_all(), np.int64)
+    if counts.shape != (reader.num_splits,) or (counts < 0).any():
+        raise ValueError(f"{type(reader).__name__}.count_all gave {counts!r:.80}, not the rows of each split")
+    return counts
 
 
 def path_of(reader: IndexedReader | SplitReader, number: int) -> str | None:
