@@ -88,3 +88,4 @@ class Plan:
     captions: tuple[str, ...] = ()  # what each stage was given, for a profile
     quiet: bool = False  # it only answers a question about the dataset, and no profile shows it
     cluster: Any = None  # the `_runtime.cluster.Cluster` of its remote nodes
+    stores: tuple[Any, ...] = ()  # the `_store.file.MemoryFile` of each cache, which the budget counts

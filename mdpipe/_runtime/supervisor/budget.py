@@ -14,6 +14,7 @@ from typing import NamedTuple, Protocol
 from mdpipe._runtime.supervisor.dispatch import Dispatcher
 from mdpipe._runtime.supervisor.memory import Meter, own_bytes
 from mdpipe._runtime.supervisor.pool import Pool
+from mdpipe._store.file import MemoryFile, total_bytes
 
 _TOLERANCE = 1.1  # beyond this, busy workers are not waited for, and the budget counts as broken
 _GROWTH_BYTES_PER_S = 4 << 30  # about as fast as a few cores fill fresh pages
@@ -26,6 +27,7 @@ class Member(Protocol):
     """What the budget needs of a pipeline."""
 
     meter: Meter
+    stores: Sequence[MemoryFile]
     closed: bool
     now: float  # when something last happened in it
     read_at: float  # when the trainer last took rows from it
@@ -62,11 +64,15 @@ class MemoryGuard:
         return [each for each in self._pipelines if not each.closed]
 
     def overhead_bytes(self) -> int:
-        """What neither rings nor workers can have: the supervisor's and the templates' memory."""
-        return self._own_bytes + sum([each.meter.template_bytes for each in self._live()])
+        """What neither rings nor workers can have: the memory of the supervisor, templates and caches."""
+        templates = sum([each.meter.template_bytes for each in self._live()])
+        return self._own_bytes + templates + self._cache_bytes()
+
+    def _cache_bytes(self) -> int:
+        return total_bytes([store for each in self._live() for store in each.stores])
 
     def _used_bytes(self) -> int:
-        return self._own_bytes + sum(map(_held_bytes, self._live()))
+        return self._own_bytes + self._cache_bytes() + sum(map(_held_bytes, self._live()))
 
     def check(self, running: Member, now: float, has_delivered: bool) -> float:
         """Returns the time until the next check, which is shorter the less room there is."""
@@ -168,6 +174,7 @@ class MemoryGuard:
                 "keep large data in NumPy arrays or files, not in Python objects",
             ),
             _Holder.of(pipeline.dispatcher.ledger.nbytes, "rows between ops", "use smaller batches"),
+            _Holder.of(self._cache_bytes(), "cached rows", "give cache() a smaller max_bytes, or a folder"),
             _Holder.of(
                 sum(map(_held_bytes, others)),
                 f"{len(others)} other pipeline{'s' * (len(others) != 1)}",

@@ -53,6 +53,7 @@ class Pipeline:
         self.now = time.monotonic()
         self._loop = loop
         self._plan = plan
+        self.stores: Sequence[Any] = plan.stores
         self._files = segment_fd, stack_fd
         self._trainer = Channel(socket.socket(fileno=trainer_fd), messages.ALL, carries_fds=True)
         loop.add(self._trainer, self._on_trainer, self._wake)
