@@ -25,7 +25,7 @@ _HOMES = {
     "SubsetSampler WeightedRandomSampler",
     "sources": "ArrowDataset CSVDataset Cifar10Dataset Cifar100Dataset GeneratorDataset ImageFolderDataset "
     "HuggingFaceDataset JsonlDataset MnistDataset NumpySlicesDataset ParquetDataset Shuffle TextFileDataset "
-    "PaddedDataset from_reader",
+    "WebDataset PaddedDataset from_reader",
 }
 _MODULES = ("config", "engine", "samplers", "sources", "transforms", "vision")
 
@@ -61,6 +61,7 @@ if _typing.TYPE_CHECKING:
     from mdpipe.sources import ParquetDataset as ParquetDataset
     from mdpipe.sources import Shuffle as Shuffle
     from mdpipe.sources import TextFileDataset as TextFileDataset
+    from mdpipe.sources import WebDataset as WebDataset
     from mdpipe.sources import from_reader as from_reader
     from mdpipe.sources._kinds import *  # noqa: F403
 else:

@@ -1,4 +1,4 @@
-"""`python -m mdpipe report FILE` and `python -m mdpipe doctor`."""
+"""The commands of `python -m mdpipe`."""
 
 from __future__ import annotations
 
@@ -38,6 +38,13 @@ def _doctor(arguments: argparse.Namespace) -> int:
     return 0 if all(finding.healthy for finding in findings) else 1
 
 
+def _index(arguments: argparse.Namespace) -> int:
+    from mdpipe.sources._indexing import build_index
+
+    print(printable(build_index(arguments.files, arguments.format, arguments.options, arguments.beside)))
+    return 0
+
+
 def _main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="python -m mdpipe", description="Tools for mdpipe's pipelines.")
     parser.add_argument("--version", action="version", version=f"mdpipe {__version__}")
@@ -50,6 +57,12 @@ def _main(argv: Sequence[str] | None = None) -> int:
     report.set_defaults(run=_report)
     doctor = commands.add_parser("doctor", help="print the detected budgets, shared memory and versions")
     doctor.set_defaults(run=_doctor)
+    index = commands.add_parser("index", help="find the counts and offsets of data files ahead of a job")
+    index.add_argument("files", nargs="+", metavar="FILES", help="paths, URLs, folders or patterns")
+    index.add_argument("--format", help="tar, tfrecord, jsonl, csv, text or arrow (default: by the names)")
+    index.add_argument("--options", default="{}", metavar="JSON", help="more arguments for the source")
+    index.add_argument("--beside", action="store_true", help="also write each file's index next to it")
+    index.set_defaults(run=_index)
     arguments = parser.parse_args(argv)
     try:
         return int(arguments.run(arguments))

@@ -13,7 +13,7 @@ import numpy as np
 from mdpipe._readers import splits
 from mdpipe._readers.contract import SplitReader
 from mdpipe._readers.files import DataFile, digest
-from mdpipe._readers.splits import FileSplits
+from mdpipe._readers.splits import FileSplits, ScannedSplits
 from mdpipe._shm.columns import Values
 
 _PIECE_ROWS = 2**14
@@ -45,16 +45,18 @@ def _nbytes(table: Any) -> int:
 
 def _pieces(batches: Iterable[Any], columns: Sequence[str], skip: int) -> Iterator[list[Values]]:
     from mdpipe._readers.arrow_values import to_values
+    from mdpipe._readers.saved import restored
 
     for batch in batches:
+        fields = [batch.schema.field(name) for name in columns]
         step = min(_PIECE_ROWS, _rows_in(splits.PIECE_BYTES, len(batch), _nbytes(batch)))
         for start in range(skip, len(batch), step):
-            yield [to_values(batch.column(name).slice(start, step)) for name in columns]
+            yield [restored(each, to_values(batch.column(each.name).slice(start, step))) for each in fields]
         skip = max(0, skip - len(batch))
 
 
 def _load(*modules: str) -> None:
-    for name in ("mdpipe._readers.arrow_values", "pyarrow.compute", *modules):
+    for name in ("mdpipe._readers.arrow_values", "mdpipe._readers.saved", "pyarrow.compute", *modules):
         importlib.import_module(name)
 
 
@@ -184,7 +186,7 @@ class ParquetReader(_ArrowFiles):
             raise OSError(f"row group {split} has {seen} of its {group.num_rows} rows")
 
 
-class IpcReader(_ArrowFiles):
+class IpcReader(_ArrowFiles, ScannedSplits):
     """A split is a run of record batches in the file format, or a whole file in the stream format."""
 
     _format = "Arrow IPC"
@@ -215,8 +217,7 @@ class IpcReader(_ArrowFiles):
             self._batches_a_split[file.path] = step
             return opened.schema.names, -(-opened.num_record_batches // step)
 
-    def count(self, split: int) -> int:
-        number, split = self._place(split)
+    def _count_split(self, number: int, split: int) -> int:
         with self._explained(self._files[number]):
             return sum(map(len, self._unchecked(self._files[number], split)))
 

@@ -153,6 +153,7 @@ class CsvReader(LineReader):
         if unquoted := [number for number, layout in enumerate(self._layouts) if not layout.syntax.quoting]:
             identity += (unquoted,)
         super().__init__(texts, identity)
+        self._counted_by = (options, encoding, quoting_bytes)
 
     def prepare(self) -> None:
         super().prepare()

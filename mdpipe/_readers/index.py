@@ -82,21 +82,33 @@ class Index:
 
     def bounds(self, number: int) -> Bounds:
         """Where a file's rows lie. The file is scanned if need be."""
-        entry = self._entry(number)
+        bounds = self.bounds_if_any(number)
+        assert bounds is not None
+        return bounds
+
+    def bounds_if_any(self, number: int) -> Bounds | None:
+        """The same, or None where the scan gives only a count."""
+        return self._checked(number, self._entry(number)).bounds
+
+    def stored(self, number: int, search: bool = False) -> Bounds | None:
+        """The same, or None if that would take a scan. With `search`, indexes beside the file are tried."""
+        entry = self._stored(number)
+        if entry is None and search and (entry := self._ready_made(self.files[number])):
+            self._keep(number, entry)
+        return entry and self._checked(number, entry).bounds
+
+    def keep(self, number: int, found: Any) -> None:
+        """Take what a reader saw on its way through a whole file: what `scan` would have given."""
+        entry = self._checked(number, Entry.of(found))
+        if self._stored(number) is None:
+            self._keep(number, entry)
+
+    def _checked(self, number: int, entry: Entry) -> Entry:
         if self._counts is not None and entry.rows != self._counts[number]:
             self.forget(number)
             listed = f"its index or list of shards says {self._counts[number]}"
             raise ValueError(f"{self.files[number].path} has {entry.rows} rows, but {listed}")
-        assert entry.bounds is not None
-        return entry.bounds
-
-    def stored(self, number: int) -> Bounds | None:
-        """The same, or None if that would take a scan."""
-        return None if self._stored(number) is None else self.bounds(number)
-
-    def keep(self, number: int, bounds: Any) -> None:
-        """Take what a reader saw on its way through a whole file."""
-        self._keep(number, Entry.of(bounds))
+        return entry
 
     def forget(self, number: int) -> None:
         """Drop an entry that the data contradicts."""
@@ -166,11 +178,14 @@ class Index:
             return index_entry.load(self._path(owner), owner) or self._keep(number, self._find(file, scan))
 
     def _find(self, file: DataFile, scan: Scan) -> Entry:
+        return self._ready_made(file) or Entry.of(scan(file))
+
+    def _ready_made(self, file: DataFile) -> Entry | None:
         data = beside(file, _name_beside(file))
         if data and (entry := index_entry.decoded(bytes(data), self._owner_anywhere(file))):
             return entry
         found = self._foreign and self._foreign(file)
-        return Entry.of(scan(file) if found is None else found)
+        return None if found is None else Entry.of(found)
 
     def _has_folder(self) -> bool:
         if self._keeps:

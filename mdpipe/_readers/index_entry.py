@@ -26,7 +26,7 @@ Bounds = NDArray[np.unsignedinteger[Any]]
 class Entry:
     rows: int
     bounds: Bounds | None
-    """Row i lies from `bounds[i]` to `bounds[i + 1]`. None where only the count is known, or was asked for."""
+    """Row i lies from `bounds[i]` to `bounds[i + 1]`. None if only the count is known or wanted."""
 
     @classmethod
     def of(cls, found: Any) -> Entry:
@@ -46,7 +46,9 @@ class Entry:
 
 def _header(data: bytes | mmap.mmap, size: int, owner: str) -> tuple[int, int, int] | None:
     fields = data[: _FIELDS.size]
-    if len(data) < _HEADER_BYTES or data[_FIELDS.size : _HEADER_BYTES] != zlib.crc32(fields).to_bytes(4, "little"):
+    if len(data) < _HEADER_BYTES or data[_FIELDS.size : _HEADER_BYTES] != zlib.crc32(fields).to_bytes(
+        4, "little"
+    ):
         return None
     magic, version, width, rows, found, crc = _FIELDS.unpack(fields)
     is_ours = (magic, version, found) == (_MAGIC, VERSION, owner.encode()) and width in (0, 4, 8)

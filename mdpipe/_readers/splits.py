@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+from abc import abstractmethod
 from collections.abc import Sequence
+from functools import cached_property
 
 import numpy as np
+from numpy.typing import NDArray
 
 from mdpipe._readers.contract import SplitReader
 from mdpipe._readers.files import DataFile, digest
+from mdpipe._readers.index import Index, split_counts, split_index
 
 SPLIT_BYTES = 4 * 2**20
 PIECE_BYTES = 2**20
@@ -33,3 +37,37 @@ class FileSplits(SplitReader):
     def fingerprint(self) -> str:
         identities = [file.identity() for file in self._files]
         return digest(type(self).__name__, self.columns, self._options, self._firsts.data, identities)
+
+
+class ScannedSplits(FileSplits):
+    """For formats that do not state their rows. All files are counted at once, and the index keeps that."""
+
+    _counted_by: object = None
+    """The options that change a count."""
+
+    @abstractmethod
+    def _count_split(self, number: int, split: int) -> int:
+        """Read a split of file `number` through."""
+
+    @cached_property
+    def _numbers(self) -> dict[str, int]:
+        return {file.path: number for number, file in enumerate(self._files)}
+
+    def _scan(self, file: DataFile) -> list[int]:
+        number = self._numbers[file.path]
+        splits = range(self._firsts[number + 1] - self._firsts[number])
+        return [self._count_split(number, split) for split in splits]
+
+    def _kind(self) -> str:
+        return f"{type(self).__name__} 1 {SPLIT_BYTES} {self._counted_by!a}"
+
+    @property
+    def index(self) -> Index:
+        return split_index(self._files, self._kind(), self._scan)
+
+    @cached_property
+    def _counts(self) -> NDArray[np.int64]:
+        return split_counts(self._files, self._kind(), self._scan)
+
+    def count(self, split: int) -> int:
+        return int(self._counts[split])

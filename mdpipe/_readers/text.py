@@ -17,7 +17,7 @@ import numpy as np
 from mdpipe._readers.contract import Unreadable
 from mdpipe._readers.files import DataFile, warn_passed_over
 from mdpipe._readers.lines import Piece, TextFile
-from mdpipe._readers.splits import FileSplits
+from mdpipe._readers.splits import ScannedSplits
 from mdpipe._shm.columns import Values
 
 Parsed = list[Values] | Unreadable
@@ -47,7 +47,7 @@ def gather(
         yield to_columns(rows)
 
 
-class LineReader(FileSplits):
+class LineReader(ScannedSplits):
     def __init__(self, texts: list[TextFile], options: object = None) -> None:
         super().__init__([text.file for text in texts], [text.num_splits for text in texts], options)
         self._texts = texts
@@ -66,8 +66,7 @@ class LineReader(FileSplits):
     @abstractmethod
     def _parse(self, number: int, piece: Piece) -> Iterator[Parsed]: ...
 
-    def count(self, split: int) -> int:
-        number, split = self._place(split)
+    def _count_split(self, number: int, split: int) -> int:
         return sum(self._count(number, piece) for piece in self._pieces(number, split))
 
     def read(self, split: int, skip: int) -> Iterator[Parsed]:
@@ -90,6 +89,7 @@ class TextReader(LineReader):
 
     def __init__(self, files: list[DataFile], encoding: str | None) -> None:
         super().__init__([TextFile(file, encoding) for file in files], encoding)
+        self._counted_by = encoding
 
     def _count(self, number: int, piece: Piece) -> int:
         lines = piece.data.split(b"\n")
@@ -232,6 +232,7 @@ class JsonlReader(LineReader):
         """`named` has the paths that the user gave one by one, and not by a folder or a glob."""
         texts = _without_documents([TextFile(file, encoding) for file in files], named)
         super().__init__(texts, (encoding, columns is None))
+        self._counted_by = encoding
         fields = _first_fields(self._texts)
         self.columns = tuple(fields if columns is None else columns)
         self._known = frozenset(fields) if columns is None else None

@@ -24,6 +24,7 @@ if _typing.TYPE_CHECKING:
     from mdpipe.sources._text import CSVDataset as CSVDataset
     from mdpipe.sources._text import JsonlDataset as JsonlDataset
     from mdpipe.sources._text import TextFileDataset as TextFileDataset
+    from mdpipe.sources._webdataset import WebDataset as WebDataset
 else:
     __getattr__ = _lazy.exports(
         globals(),
@@ -40,5 +41,6 @@ else:
             "_mnist": "MnistDataset",
             "_slices": "NumpySlicesDataset",
             "_text": "CSVDataset JsonlDataset TextFileDataset",
+            "_webdataset": "WebDataset",
         },
     )

@@ -1,0 +1,140 @@
+"""The regular files of a tar archive: ustar, GNU or pax. `tarfile` takes ten times as long over each."""
+
+from __future__ import annotations
+
+import os
+import zlib
+from collections.abc import Iterator
+from typing import IO
+
+BLOCK_BYTES = 512
+MAX_MEMBER_BYTES = 2**31
+_MAX_EXTENSION_BYTES = 2**20
+_STEP_BYTES = 2**20
+
+_ZEROS = bytes(BLOCK_BYTES)
+_REGULAR = b"0\x007"
+_WITHOUT_DATA = b"123456"  # links, devices, folders and pipes, whatever size they state
+_EXTENSIONS = b"xXL"  # pax records, as POSIX and as Solaris mark them, and GNU's long name
+_LONG_NAME, _SPARSE = b"LS"
+_ADLER_MODULUS = 65521
+
+Member = tuple[bytes, bytes | None, int]
+"""Its name, its content if that was read, and the offset at which the next header lies."""
+
+
+class Damaged(ValueError):
+    def __init__(self, offset: int, what: str) -> None:
+        super().__init__(offset, what)
+
+    def __str__(self) -> str:
+        return f"at byte {self.args[0]}, {self.args[1]}"
+
+
+def padded(size: int) -> int:
+    return size + -size % BLOCK_BYTES
+
+
+def _number(field: bytes) -> int:
+    """Octal digits, or base 256 after a first byte of 0x80. It is negative if the field holds neither."""
+    if field[0] == 0x80:
+        return int.from_bytes(field[1:], "big")
+    digits = field.partition(b"\0")[0].strip()
+    return -1 if digits.strip(b"01234567") else int(digits or b"0", 8)
+
+
+def is_header(block: bytes) -> bool:
+    """Whether its checksum is right: the sum of its bytes, with the checksum itself counted as spaces."""
+    if len(block) != BLOCK_BYTES:
+        return False
+    stated, rest = _number(block[148:156]) - 256, block[:148] + block[156:]
+    # The low half of Adler-32 is the sum plus one, and takes a tenth of the time of `sum`.
+    if stated >= 0 and (stated + 1) % _ADLER_MODULUS == zlib.adler32(rest) & 0xFFFF:
+        return True
+    return stated == sum(memoryview(rest).cast("b")) != -257  # Some old programs add signed bytes.
+
+
+def _pax(data: bytes, offset: int) -> dict[bytes, bytes]:
+    """Each record is "LENGTH KEY=VALUE\\n", and its length counts all of it."""
+    records, start = {}, 0
+    while start < len(data) and data[start]:
+        digits = data[start : start + 12].partition(b" ")[0]
+        end = start + int(digits) if digits.isdigit() else start
+        key, equals, value = data[start + len(digits) + 1 : end].partition(b"=")
+        if not equals or end > len(data) or not value.endswith(b"\n"):
+            raise Damaged(offset, "a pax header is malformed")
+        records[key], start = value[:-1], end
+    return records
+
+
+def _discard(stream: IO[bytes], size: int) -> bool:
+    while size and (got := len(stream.read(min(size, _STEP_BYTES)))):
+        size -= got
+    return not size
+
+
+def members(
+    stream: IO[bytes], offset: int = 0, largest: int = MAX_MEMBER_BYTES, size: int | None = None
+) -> Iterator[Member]:
+    """The regular files from here on. `offset` is where the stream stands in the archive, at a header.
+
+    Content of over `largest` bytes is passed over, and by a seek if the archive's `size` is given.
+    Blocks of zeros end nothing, so joined archives are read whole.
+    """
+    read = stream.read
+    extended: dict[bytes, bytes] = {}
+    while header := read(BLOCK_BYTES):
+        if not extended and header == _ZEROS[: len(header)]:
+            offset += len(header)
+            continue
+        if not is_header(header) or (length := _number(header[124:136])) < 0:
+            raise Damaged(
+                offset, "it ends inside a header" if len(header) < 512 else "there is no tar header"
+            )
+        kind, start = header[156], offset
+        if kind in _EXTENSIONS:
+            if length > _MAX_EXTENSION_BYTES:
+                raise Damaged(start, f"an extended header has {length} bytes; the limit is 1 MiB")
+            text = read(padded(length))
+            if len(text) < padded(length):
+                raise Damaged(start, "it ends inside a header")
+            offset += BLOCK_BYTES + len(text)
+            if kind == _LONG_NAME:
+                extended[b"path"] = text[:length].partition(b"\0")[0]
+            elif b" path=" in text or b" size=" in text or b" GNU.sparse" in text:  # Most hold only times.
+                extended |= _pax(text[:length], start)
+            continue
+        name = header[:100].partition(b"\0")[0]
+        if header[345] and header[257:263] == b"ustar\0":
+            name = header[345:500].partition(b"\0")[0] + b"/" + name
+        if extended:
+            name, stated = extended.get(b"path") or name, extended.get(b"size") or b"%d" % length
+            if not stated.isdigit() or len(stated) > 20:
+                raise Damaged(start, "a pax header is malformed")
+            if any(key.startswith(b"GNU.sparse") for key in extended):
+                kind = _SPARSE
+            length, extended = int(stated), {}
+        if kind == _SPARSE:
+            raise Damaged(start, f"{shown(name)} is a sparse file; make the archive without tar's --sparse")
+        is_regular = kind in _REGULAR and not name.endswith(b"/")
+        if kind in _WITHOUT_DATA:
+            length = 0
+        content, left = None, padded(length)
+        offset += BLOCK_BYTES + left
+        if is_regular and length <= largest:
+            content = read(length)
+            is_whole = len(content) + len(read(left - length)) == left
+        elif size is None:
+            is_whole = _discard(stream, left)
+        elif is_whole := offset <= size:
+            stream.seek(left, os.SEEK_CUR)
+        if not is_whole:
+            raise Damaged(start, f"it ends inside {shown(name)}, which should have {length} bytes")
+        if is_regular:
+            yield name, content, offset
+    if extended:
+        raise Damaged(offset, "it ends after an extended header")
+
+
+def shown(name: bytes) -> str:
+    return repr(name.decode(errors="replace")[:200])
