@@ -21,7 +21,7 @@ from mdpipe._util.files import user_cache, write_atomically
 KEPT_FROM_BYTES = 2**22  # Less local data than this is scanned again, and leaves nothing in the cache.
 PATIENCE_S = 30.0  # How long another job may take over a file, plus a second for each of:
 _SLOWEST_BYTES_A_SECOND = 5 * 2**20
-_LOADED = 64
+_LOADED = 256  # twice the files that a shuffle has open
 _END_BYTES = 2**14
 
 
@@ -76,6 +76,15 @@ class Index:
             else:
                 self._counts = self._complete()
         return self._counts
+
+    def is_complete(self) -> bool:
+        """Whether no file needs a scan. If one has an index beside it, the others are taken to have one."""
+        if os.path.exists(self._path(self._owner_of_all())):
+            return True
+        for number, file in enumerate(self.files):
+            if number not in self._unkept and not os.path.exists(self._path(self._owner(number))):
+                return self._ready_made(file) is not None
+        return True
 
     def count(self, number: int) -> int:
         return self._entry(number).rows if self._counts is None else int(self._counts[number])

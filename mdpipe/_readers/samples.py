@@ -6,7 +6,8 @@ import contextlib
 import io
 import logging
 import re
-from collections.abc import Iterable, Iterator
+from array import array
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from mdpipe._readers import tar
@@ -28,7 +29,11 @@ class Sample(NamedTuple):
     """A field that it has twice."""
 
 
-def _key_and_field(name: bytes) -> tuple[str, str] | None:
+def name_of(file: DataFile) -> str:
+    return (file.path.partition("?")[0] if file.remote else file.path).rpartition("/")[2]
+
+
+def key_and_field(name: bytes) -> tuple[str, str] | None:
     path = name.decode("utf-8", "surrogateescape")
     start = path.rfind("/") + 1
     dot = path.find(".", start)
@@ -42,7 +47,7 @@ def samples_of(members: Iterable[tar.Member]) -> Iterator[Sample]:
     key, end, repeated = None, 0, None
     fields: dict[str, bytes | None] = {}
     for name, content, after in members:
-        if (parts := _key_and_field(name)) is None:
+        if (parts := key_and_field(name)) is None:
             continue
         if parts[0] != key:
             if key is not None:
@@ -78,7 +83,7 @@ def opened(file: DataFile, largest: int) -> Iterator[tuple[Iterator[tar.Member],
             yield tar.members(stream, 0, largest, file.size if stream is raw else None), stream is not raw
 
 
-def index_entry(file: DataFile, bounds: list[int], compressed: bool) -> Any:
+def index_entry(file: DataFile, bounds: Sequence[int], compressed: bool) -> Any:
     """What the index keeps of a shard whose samples were all seen. A compressed one has only a count."""
     if not compressed and bounds[-1] == file.size:
         _log.warning("%s lacks the zeros that end a tar archive, so it may have been cut short", file.path)
@@ -87,7 +92,8 @@ def index_entry(file: DataFile, bounds: list[int], compressed: bool) -> Any:
 
 def scan(file: DataFile) -> Any:
     with opened(file, -1) as (members, compressed):
-        bounds = [0, *(sample.end for sample in samples_of(members))]
+        bounds = array("q", [0])
+        bounds.extend(sample.end for sample in samples_of(members))
     file.check()
     return index_entry(file, bounds, compressed)
 
@@ -122,7 +128,7 @@ def _dali_bounds(file: DataFile, text: bytes) -> list[int]:
 
 def from_dali(file: DataFile) -> list[int] | None:
     """The bounds in the `.idx` file that DALI's wds2idx wrote. Before version 1.2 it held no names."""
-    name = file.path.partition("?")[0].rpartition("/")[2]
+    name = name_of(file)
     for index_name in dict.fromkeys([f"{name.partition('.')[0]}.idx", f"{name}.idx"]):
         if (text := beside(file, index_name)) and text.startswith(b"v1.2 "):
             try:

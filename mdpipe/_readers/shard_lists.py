@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from mdpipe._readers.files import DataFile, StorageOptions, find_files
 from mdpipe._readers.index import beside
+from mdpipe._readers.samples import name_of
 
 SUFFIXES, PACKINGS = (".tar", ".tgz"), ("", ".gz", ".bz2", ".xz", ".zst")
 MAX_SHARDS = 10**6
@@ -85,7 +86,7 @@ def _counts(files: list[DataFile], listed: list[_Listed], needs_sizes: bool) -> 
     shards |= {shard.url if "://" in shard.url else os.path.abspath(shard.url): shard for shard in listed}
     counts = []
     for file in files:
-        shard = shards.get(file.path) or shards.get(file.path.partition("?")[0].rpartition("/")[2])
+        shard = shards.get(file.path) or shards.get(name_of(file))
         if shard is None or (shard.size != file.size and (needs_sizes or shard.size is not None)):
             return None
         counts.append(shard.rows)
@@ -99,8 +100,9 @@ def find_shards(given: Any, options: StorageOptions) -> tuple[list[DataFile], li
         return find_files([name for item in items for name in _expanded(item)], SUFFIXES, PACKINGS, options)
 
     files = find(given if isinstance(given, list | tuple) else [given])
-    first, folder = files[0], files[0].path.partition("?")[0].rpartition("/")[0] or "/"
-    if len(files) == 1 and first.path.partition("?")[0].lower().endswith(".json"):
+    first = files[0]
+    folder = first.path[: first.path.rindex("/" + name_of(first)) + 1]
+    if len(files) == 1 and name_of(first).lower().endswith(".json"):
         try:
             listed = _parsed(first.read(0, _MAX_LIST_BYTES), folder)
         except _NOT_A_LIST as error:

@@ -1,34 +1,41 @@
-"""WebDataset's tar shards. A split is a shard."""
+"""WebDataset's samples as rows: which fields make the columns, and their values."""
 
 from __future__ import annotations
 
-import importlib
 import itertools
 import json
 import logging
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from mdpipe._readers import samples, saved, splits, tar
 from mdpipe._readers.contract import Unreadable
 from mdpipe._readers.fields import decoder_of
-from mdpipe._readers.files import DataFile, read_ranges
+from mdpipe._readers.files import DataFile
 from mdpipe._readers.index import Index
-from mdpipe._readers.index_entry import Bounds
 from mdpipe._readers.samples import KEY, Sample, samples_of
-from mdpipe._readers.splits import FileSplits
+from mdpipe._readers.shards import Piece, Shards, runs_of
 from mdpipe._shm.columns import Values
 
 URL = "__url__"
-RANGE_BYTES = 2**21  # of a request, where the index says which bytes are needed
 _SAMPLED_ROWS = _SAMPLED_FILES = 16
 _SAMPLED_BYTES = 2**19
 
 Fields = dict[str, tuple[str, ...]]
 """For each column, the fields that may hold it. The first that a sample has is taken."""
+
+
+class _Head(NamedTuple):
+    """The start of the first shard that has samples."""
+
+    file: DataFile
+    first: list[Sample]
+    saved_columns: Fields
+    compressed: bool
 
 
 def _saved_columns(file: DataFile, content: bytes | None) -> Fields:
@@ -38,38 +45,31 @@ def _saved_columns(file: DataFile, content: bytes | None) -> Fields:
     return {name: tuple(stem + ending for ending in saved.TAR_EXTENSIONS) for name, stem in stems.items()}
 
 
-def _usual_fields(file: DataFile, first: list[Sample]) -> Fields:
-    counts = Counter(field for sample in first for field in sample.fields if field != KEY)
-    usual = [field for field in counts if 2 * counts[field] > len(first)] or list(counts)
+def _head(files: Sequence[DataFile]) -> _Head:
+    for file in files[:_SAMPLED_FILES]:
+        with samples.opened(file, _SAMPLED_BYTES) as (members, compressed):
+            leading = list(itertools.islice(members, 1))
+            is_saved = leading and leading[0][0] == saved.TAR_MEMBER.encode()
+            head = _Head(file, [], _saved_columns(file, leading[0][1]) if is_saved else {}, compressed)
+            for sample in samples_of(itertools.chain(leading, members)):
+                head.first.append(sample)
+                if len(head.first) == _SAMPLED_ROWS or sample.end > _SAMPLED_BYTES:
+                    break
+        if head.first:
+            return head
+    raise ValueError(f"{files[0].path} holds no sample: no member is named as KEY.FIELD, like 001.jpg")
+
+
+def _usual_fields(head: _Head) -> Fields:
+    counts = Counter(field for sample in head.first for field in sample.fields if field != KEY)
+    usual = [field for field in counts if 2 * counts[field] > len(head.first)] or list(counts)
     if rare := [field for field in counts if field not in usual]:
         message = "few of the first samples of %s have %s, so only %s are read; choose with `columns`"
-        logging.getLogger("mdpipe").warning(message, file.path, rare, usual)
+        logging.getLogger("mdpipe").warning(message, head.file.path, rare, usual)
     return {field: (field,) for field in usual}
 
 
-def _inspect(files: Sequence[DataFile], columns: Sequence[str] | None) -> Fields:
-    known: Fields = {}
-    for file in files[:_SAMPLED_FILES]:
-        with samples.opened(file, _SAMPLED_BYTES) as (members, _):
-            if (head := next(members, None)) is None:
-                continue
-            if head[0] == saved.TAR_MEMBER.encode():
-                known = _saved_columns(file, head[1])
-            elif columns is None:
-                first: list[Sample] = []
-                for sample in samples_of(itertools.chain([head], members)):
-                    first.append(sample)
-                    if len(first) == _SAMPLED_ROWS or sample.end > _SAMPLED_BYTES:
-                        break
-                if not (known := _usual_fields(file, first)):
-                    continue
-        break
-    if columns is None:
-        if not known:
-            raise ValueError(
-                f"{files[0].path} holds no sample: no member is named as KEY.FIELD, like 001.jpg"
-            )
-        return known
+def _chosen_fields(columns: Sequence[str], known: Fields) -> Fields:
     chosen = {
         name if name in known else name.partition(";")[0]: known.get(name) or tuple(name.lower().split(";"))
         for name in columns
@@ -79,128 +79,77 @@ def _inspect(files: Sequence[DataFile], columns: Sequence[str] | None) -> Fields
     return chosen
 
 
-def _cuts(bounds: Bounds) -> list[int]:
-    """Offsets that cut these rows into ranges of about equal size."""
-    first, last = int(bounds[0]), int(bounds[-1])
-    targets = np.linspace(first, last, max(1, (last - first) // RANGE_BYTES) + 1).astype(bounds.dtype)
-    return sorted({*bounds[bounds.searchsorted(targets)].tolist(), first, last})
+def _transposed(rows: list[list[Any]]) -> list[Values]:
+    return list(map(list, zip(*rows)))
 
 
-class WebDatasetReader(FileSplits):
+class WebDatasetReader(Shards):
     def __init__(
         self, files: Sequence[DataFile], columns: Sequence[str] | None, counts: Sequence[int] | None = None
     ) -> None:
-        self.fields = _inspect(files, columns)
+        head = _head(files)
+        known = head.saved_columns
+        self.fields = (known or _usual_fields(head)) if columns is None else _chosen_fields(columns, known)
         self.columns = tuple(self.fields)
-        super().__init__(files, [1] * len(files), self.fields)
         self._decoders = [[(field, decoder_of(field)) for field in each] for each in self.fields.values()]
-        self.index = Index(files, "webdataset 1", samples.scan, samples.from_dali, counts)
+        self._wants_url = any(URL in each for each in self.fields.values())
+        index = Index(files, "webdataset 1", samples.scan, samples.from_dali, counts)
+        layout = files, index, head.first[-1].end / len(head.first), not head.compressed
+        super().__init__(*layout, self.fields)
+        self._unparsed = Shards(*layout)
 
-    def prepare(self) -> None:
-        if not all(file.path.endswith(".tar") for file in self._files):
-            importlib.import_module("xopen")
+    def unparsed(self) -> Shards:
+        return self._unparsed
 
-    def count(self, split: int) -> int:
-        return int(self.index.counts()[split])
+    def parse_rows(self, piece: list[Values], splits: NDArray[np.int64]) -> list[Values]:
+        rows = zip(splits.tolist(), piece[0], map(int, piece[1]))
+        return _transposed([self._row(self._files[row[0]], self.sample(*row)) for row in rows])
 
-    def read(self, split: int, skip: int, stop: int | None = None) -> Iterator[list[Values] | Unreadable]:
+    def read(self, split: int, skip: int) -> Iterator[Piece]:
+        return self._decoded(split, self.samples(split, skip))
+
+    def read_between(self, split: int, start: int, stop: int) -> Iterator[Piece]:
+        self.index.bounds_if_any(split)  # A list of wids gives counts, but no offsets.
+        return self._decoded(split, self.samples(split, start, stop))
+
+    def _decoded(self, split: int, found: Iterator[Sample]) -> Iterator[Piece]:
         file = self._files[split]
-        bounds = self.index.stored(split, search=skip > 0)
-        if bounds is None:
-            found: Iterable[Sample] = itertools.islice(self._from_start(split), skip, stop)
-        else:
-            found = self._within(split, bounds[skip : None if stop is None else stop + 1])
-        for piece in self._pieces(file, found):
-            file.check()
-            yield piece
-
-    def _from_start(self, number: int) -> Iterator[Sample]:
-        """A shard that is read to its end has been indexed on the way."""
-        file, bounds = self._files[number], [0]
-        with samples.opened(file, tar.MAX_MEMBER_BYTES) as (members, compressed):
-            for sample in samples_of(members):
-                bounds.append(sample.end)
-                yield sample
-        file.check()
-        self.index.keep(number, samples.index_entry(file, bounds, compressed))
-
-    def _members(self, file: DataFile, bounds: Bounds) -> Iterator[tar.Member]:
-        if file.remote:
-            ranges = [(file, *pair) for pair in itertools.pairwise(_cuts(bounds))]
-            for (_, start, _), data in zip(ranges, read_ranges(ranges)):
-                yield from samples.members_in(data, start)
-            return
-        with file.open() as stream:
-            stream.seek(start := int(bounds[0]))
-            last = int(bounds[-1])
-            for member in tar.members(stream, start, size=file.size):
-                yield member
-                if member[2] >= last:
-                    return
-
-    def _within(self, number: int, bounds: Bounds) -> Iterator[Sample]:
-        if len(bounds) < 2:
-            return
-        file = self._files[number]
-        try:
-            with samples.explained(file):
-                found = samples_of(self._members(file, bounds))
-                for end in map(int, bounds[1:]):
-                    if (sample := next(found, None)) is None or sample.end != end:
-                        raise ValueError(
-                            f"{file.path} has no sample that ends at byte {end}, as its index says; "
-                            "delete any index file that lies beside it"
-                        )
-                    yield sample
-        except ValueError:
-            self.index.forget(number)
-            raise
-
-    def _pieces(self, file: DataFile, found: Iterable[Sample]) -> Iterator[list[Values] | Unreadable]:
-        rows: list[list[Any]] = []
-        url, limit = file.path.encode("utf-8", "surrogateescape"), 0
-        try:
-            for sample in found:
-                if not rows:
-                    limit = sample.end + splits.PIECE_BYTES
-                sample.fields[URL] = url
-                row = self._row(file, sample)
-                if isinstance(row, list):
-                    rows.append(row)
-                    if sample.end < limit:
-                        continue
-                if rows:
-                    yield list(map(list, zip(*rows)))
-                    rows = []
-                if isinstance(row, Unreadable):
-                    yield row
-        except ValueError:  # The rows before the damage are good.
+        for run in runs_of(file, found, splits.PIECE_BYTES):
+            rows: list[list[Any]] = []
+            for sample in run:
+                try:
+                    rows.append(self._row(file, sample))
+                except ValueError as error:
+                    if rows:
+                        yield _transposed(rows)
+                        rows = []
+                    yield Unreadable(error)
             if rows:
-                yield list(map(list, zip(*rows)))
-            raise
-        if rows:
-            yield list(map(list, zip(*rows)))
+                yield _transposed(rows)
 
-    def _row(self, file: DataFile, sample: Sample) -> list[Any] | Unreadable:
+    def _row(self, file: DataFile, sample: Sample) -> list[Any]:
         fields, row = sample.fields, []
         if sample.repeated is not None:
-            return _bad(file, sample, f"has the field {sample.repeated!r} twice")
+            raise _bad(file, sample, f"has the field {sample.repeated!r} twice")
+        if self._wants_url:
+            fields[URL] = file.path.encode("utf-8", "surrogateescape")
         for choices in self._decoders:
             for field, decode in choices:  # noqa: B007
                 if field in fields:
                     break
             else:
                 others = [name for name in fields if name not in (KEY, URL)]
-                return _bad(file, sample, f"lacks the field {choices[0][0]!r}; it has {others}")
+                raise _bad(file, sample, f"lacks the field {choices[0][0]!r}; it has {others}")
             if (content := fields[field]) is None:
-                return _bad(file, sample, f"has a field {field!r} of over {tar.MAX_MEMBER_BYTES} bytes")
+                raise _bad(file, sample, f"has a field {field!r} of over {tar.MAX_MEMBER_BYTES} bytes")
             try:
                 row.append(decode(content))
             except Exception as error:
-                return _bad(file, sample, f"has a field {field!r} that cannot be decoded: {error!s:.200}")
+                what = f"has a field {field!r} that cannot be decoded: {error!s:.200}"
+                raise _bad(file, sample, what) from None
         return row
 
 
-def _bad(file: DataFile, sample: Sample, what: str) -> Unreadable:
+def _bad(file: DataFile, sample: Sample, what: str) -> ValueError:
     key = tar.shown(sample.fields[KEY] or b"")
-    return Unreadable(ValueError(f"the sample {key} of {file.path}, before byte {sample.end}, {what}"))
+    return ValueError(f"the sample {key} of {file.path}, before byte {sample.end}, {what}")

@@ -125,6 +125,25 @@ def test_shards_keep_the_contract_however_they_are_packed(tmp_path, monkeypatch,
         check_reader(lambda: ds.WebDataset(tmp_path)._reader)
 
 
+@pytest.mark.parametrize(
+    ("suffix", "mode", "seeks"), [(".tar", "w", True), (".tgz", "w:gz", False), (".tar", "w:gz", False)]
+)
+def test_unparsed_rows_are_the_same_rows_with_and_without_an_index(tmp_path, suffix, mode, seeks):
+    write_shards(tmp_path, 2, 9, suffix=suffix, mode=mode)
+    reader = ds.WebDataset(tmp_path, ["__url__", "cls", "bin"], shuffle=False)._reader
+    stored = reader.unparsed()
+
+    def parsed(pieces):
+        return [row for each in pieces for row in zip(*reader.parse_rows(each, np.ones(len(each[0]), int)))]
+
+    assert not stored.has_index() and stored.can_seek(1) == seeks
+    streamed = parsed(stored.read(1, 0))
+    assert stored.count_all().tolist() == [9, 9] and stored.has_index()
+    assert streamed == split_rows(reader, 1) and [row[1] for row in streamed] == list(range(9, 18))
+    assert parsed(stored.read_between(1, 3, 7)) == streamed[3:7]
+    assert [row for each in reader.read_between(1, 3, 7) for row in zip(*each)] == streamed[3:7]
+
+
 def test_braces_separators_and_variables(tmp_path, monkeypatch):
     write_shards(tmp_path, 12, 1)
     monkeypatch.setenv("WDS_ROOT", str(tmp_path))
@@ -221,7 +240,7 @@ def test_a_dali_index_gives_the_offsets_unless_it_is_stale(tmp_path, monkeypatch
         no_scan(patch)
         reader = ds.WebDataset(path, "cls", shuffle=False)._reader
         assert split_rows(reader, 0, 4) == [(4,), (5,)]
-        assert reader.index.stored(0).tolist() == scanned
+        assert reader.index.stored(0).tolist() == list(scanned)
     for rows in (5, 7):
         path.write_bytes(tar_bytes([("README", b"x"), *numbered(range(rows))]))
         caplog.clear()
