@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import sys
 from collections.abc import Callable, Generator, Iterable, Sequence
 from dataclasses import replace
@@ -141,6 +142,29 @@ class Readable:
 
         node = self._node if columns is None else _nodes.project(self._node, check_names("columns", columns))
         return self._iterate(node, num_epochs, ordered, partial(record_batch, _is_batched(node)))
+
+    def save(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        format: str | None = None,
+        shard_bytes: int = 2**26,
+        overwrite: bool = False,
+    ) -> list[str]:
+        """Write the first epoch, in order, as a folder of shards, and return their paths. An item is a row.
+
+        `format` is "parquet", "arrow" or "tar"; by default it is the path's extension, or else Parquet.
+        `ParquetDataset`, `ArrowDataset` or `WebDataset` reads the folder back equal. A shard ends at about
+        `shard_bytes` before compression. The folder appears only when it is whole. `overwrite` replaces
+        one that holds only saved shards.
+        """
+        from mdpipe.dataset._save import save
+
+        length = _tree.length(_tree.with_steps_per_epoch(self._node))
+        if length == ENDLESS:
+            raise ValueError("this dataset has no end, so it cannot be saved; put take() before save()")
+        start = partial(self._iterate, self._node, 1, True, lambda names, row: (names, row))
+        return save(start, None if length is None else int(length), path, format, shard_bytes, overwrite)
 
     def __iter__(self) -> Generator[list[Any], None, None]:
         """Each loop is a new epoch, and sees your objects as they are at its start.

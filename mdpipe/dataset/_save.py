@@ -17,7 +17,7 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from mdpipe._readers.files import absolute, is_litter
+from mdpipe._readers.files import absolute
 from mdpipe._util.checks import check_bool, check_choice, check_int
 from mdpipe._util.progress import progress
 
@@ -27,7 +27,7 @@ Writer = Callable[[BinaryIO, tuple[str, ...], list[Row], int], None]
 """Writes a shard, given the columns, its rows and the number of the first."""
 
 _MODULES = {"parquet": "_save_arrow", "arrow": "_save_arrow", "tar": "_save_tar"}
-_SHARD_NAME = re.compile(r"\.?part-\d{6}\.(parquet|arrow|tar)")
+_SHARD_NAME = re.compile(r"\.?part-\d{6}\.(parquet|arrow|tar)(\.mdindex)?$")
 _MAX_SHARDS = 10**6  # so that the names sort in order
 _IN_FLIGHT_BYTES = 2**28
 _VALUE_BYTES = 128  # what Python takes to hold any value
@@ -74,7 +74,7 @@ def _check_free(target: str, overwrite: bool) -> None:
         raise ValueError(f"{target} is a mount point, which cannot be replaced; save to a folder inside it")
     names = sorted(os.listdir(target))
     ours = [name for name in names if _SHARD_NAME.match(name)]
-    if others := [name for name in names if name not in ours and (not is_litter(name) or name == ".git")]:
+    if others := [name for name in names if name not in ours and name != ".DS_Store"]:
         raise FileExistsError(f"{target} holds {others[0]!r}, which save did not write; choose a new folder")
     if ours and not overwrite:
         raise FileExistsError(f"{target} holds shards already; pass overwrite=True to replace them")
@@ -137,7 +137,9 @@ def save(
 ) -> list[str]:
     """`start` gives an iterator of named rows, which is also a context manager."""
     if isinstance(path, str) and "://" in path:
-        raise ValueError("save writes to a local or mounted folder, and not to a URL; upload the shards after")
+        raise ValueError(
+            "save writes to a local or mounted folder, and not to a URL; upload the shards after"
+        )
     given = absolute("path", path)
     suffix, target = os.path.splitext(given)[1][1:].lower(), os.path.realpath(given)
     if format is None and suffix in ("mindrecord", "tfrecord", "gz", "tgz", "csv", "jsonl", "json"):

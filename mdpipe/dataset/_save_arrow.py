@@ -1,4 +1,4 @@
-"""Rows as a Parquet or Arrow shard. A column's type follows from its dtype and rank, never from its shapes."""
+"""Rows as a Parquet or Arrow shard. A column's type follows from its dtype and rank, not its shapes."""
 
 from __future__ import annotations
 
@@ -48,7 +48,9 @@ def _present(values: Sequence[Any]) -> tuple[Any, str | None]:
         return pa.array(values, pa.large_binary()), None
     if all(isinstance(value, str) for value in values):
         try:
-            return pa.array([value.encode() for value in values], pa.large_binary()).view(pa.large_string()), None
+            return pa.array([value.encode() for value in values], pa.large_binary()).view(
+                pa.large_string()
+            ), None
         except UnicodeEncodeError:  # a lone surrogate, which JSON can escape
             pass
     return pa.array(map(saved.to_json, values), pa.large_string()), "json"
