@@ -2,30 +2,23 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from mdpipe._kernels.crops import Colour
 from mdpipe._kernels.libraries import opencv
 from mdpipe._kernels.resize import store
 from mdpipe._kernels.step import F32, U8, Array, ImageStep, Uniforms, between
-from mdpipe._kernels.warp import Range, inverse_map, middle, warp_into
-from mdpipe._shm.columns import Allocate
+from mdpipe._kernels.warp import Range
+from mdpipe._shm.columns import Allocate, Values
 
-_LEVELS = np.arange(256, dtype=np.float64)
 _SMOOTH = np.array([[1, 1, 1], [1, 5, 1], [1, 1, 1]], F32) / 13
 
 
 def grey(image: Array) -> Array:
     result: Array = opencv().cvtColor(image, opencv().COLOR_RGB2GRAY)
-    return result
-
-
-def _look_up(image: Array, levels: Array) -> Array:
-    """`levels` is (256,), or (1, 256, C) for a table a channel."""
-    result: Array = opencv().LUT(image, np.rint(levels).clip(0, 255).astype(U8))
     return result
 
 
@@ -59,23 +52,9 @@ def hue(image: Array, turns: float) -> Array:
 
 
 def sharpness(image: Array, factor: float) -> Array:
-    smooth = image.copy()
-    smooth[1:-1, 1:-1] = opencv().filter2D(image, -1, _SMOOTH)[1:-1, 1:-1]
+    smooth = opencv().filter2D(image, -1, _SMOOTH)
+    smooth[0], smooth[-1], smooth[:, 0], smooth[:, -1] = image[0], image[-1], image[:, 0], image[:, -1]
     return _blend(image, smooth, factor)
-
-
-def stretch(image: Array) -> Array:
-    """Each channel over the full range."""
-    tables = []
-    for plane in opencv().split(image):
-        low, high = opencv().minMaxLoc(plane)[:2]
-        tables.append((_LEVELS - low) * (255 / (high - low)) if high > low else _LEVELS)
-    return _look_up(image, np.stack(tables, axis=-1)[None])
-
-
-def equalize(image: Array) -> Array:
-    result: Array = opencv().merge([opencv().equalizeHist(plane) for plane in opencv().split(image)])
-    return result
 
 
 class _RgbStep(ImageStep):
@@ -105,47 +84,53 @@ class ColourJitter(_RgbStep):
         return out
 
 
-@dataclass
-class RandAugment(_RgbStep):
-    count: int
-    strength: float  # from 0 to 1
-    method: str
-    colour: Colour
+class EachImage(ImageStep):
+    """Changes one image at a time, and keeps its shape and dtype."""
 
-    def __post_init__(self) -> None:
-        self.draws = 2 * self.count
+    channels: tuple[int, ...] = (1, 3)
+    dtypes: tuple[np.dtype[Any], ...] = (U8,)
+
+    def change(self, image: Array, drawn: list[float]) -> Array:
+        """`image` is contiguous, and (H, W) if it has one channel."""
+        raise NotImplementedError
+
+    def run_pil(self, values: list[Any], u: Uniforms) -> Sequence[Values]:
+        if getattr(values[0], "mode", None) == "P":
+            raise ValueError(f"{self.name} cannot change a palette image: convert it to RGB first")
+        return super().run_pil(values, u)
 
     def images(self, x: Array, u: Uniforms, allocate: Allocate) -> Array:
-        self.check_rgb(x, U8)
-        out = allocate(x.shape, U8)
-        for row, drawn in enumerate(u.tolist()):
-            image = np.ascontiguousarray(x[row])
-            for choice, sign in zip(drawn[::2], drawn[1::2]):
-                image = self._change(image, int(choice * 14), self.strength if sign < 0.5 else -self.strength)
-            out[row] = image
+        if x.shape[3] not in self.channels:
+            counts = " or ".join(map(str, self.channels))
+            raise ValueError(f"{self.name} needs (H, W, C) with {counts} channels, not shape {x.shape[1:]}")
+        if x.dtype not in self.dtypes:
+            raise TypeError(f"{self.name} needs {' or '.join(map(str, self.dtypes))} pixels, not {x.dtype}")
+        given = np.ascontiguousarray(x[..., 0] if x.shape[3] == 1 else x)
+        if len(x) == 1:
+            return self.change(given[0], u[0].tolist()).reshape(x.shape)
+        out = allocate(x.shape, x.dtype)
+        for image, target, drawn in zip(given, out, u.tolist()):
+            target[...] = self.change(image, drawn).reshape(target.shape)
         return out
 
-    def _change(self, image: Array, number: int, amount: float) -> Array:
-        if number < 5:
-            height, width = image.shape[:2]
-            slant, reach = float(np.degrees(np.arctan(0.3 * amount))), 150 / 331 * amount
-            moves: list[dict[str, Any]] = [
-                {"shear": (slant, 0)},
-                {"shear": (0, slant)},
-                {"shift": (int(reach * width), 0)},
-                {"shift": (0, int(reach * height))},
-                {"degrees": 30 * amount},
-            ]
-            inverse = inverse_map(middle(image), **moves[number])
-            return warp_into(image, np.empty_like(image), inverse, self.method, self.colour)
-        if number < 9:
-            return (brightness, saturation, contrast, sharpness)[number - 5](image, 1 + 0.9 * amount)
-        if number == 9:  # posterize
-            return image & np.uint8(255 << round(4 * self.strength) & 255)
-        if number == 10:  # solarize
-            threshold = round(255 * (1 - self.strength), 6)
-            return _look_up(image, np.where(threshold <= _LEVELS, 255 - _LEVELS, _LEVELS))
-        return stretch(image) if number == 11 else equalize(image) if number == 12 else image
+
+@dataclass
+class Adjust(EachImage):
+    """One of this module's functions, by an amount from a range."""
+
+    function: Callable[[Array, float], Array]
+    amounts: Range
+    channels: tuple[int, ...] = (3,)
+    dtypes = (U8, F32, np.dtype(np.float64))
+
+    def __post_init__(self) -> None:
+        self.draws = int(self.amounts[0] != self.amounts[1])
+
+    def change(self, image: Array, drawn: list[float]) -> Array:
+        amount = between(drawn[0], self.amounts) if drawn else self.amounts[0]
+        if image.dtype == np.float64:  # OpenCV converts colours in float32 at most
+            return self.function(image.astype(F32), amount).astype(np.float64)
+        return self.function(image, amount)
 
 
 @dataclass

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -38,6 +38,10 @@ def pad(x: Array, sides: Sides, mode: str, colour: Colour, allocate: Allocate = 
     return out
 
 
+def _shift(right: int, down: int) -> list[Array]:
+    return [np.array([[1.0, 0, right], [0, 1, down]])]
+
+
 class _NumpyStep(GeometricStep):
     def prepare(self) -> None:
         """It needs no OpenCV."""
@@ -52,6 +56,12 @@ class Pad(_NumpyStep):
     def images(self, x: Array, u: Uniforms, allocate: Allocate) -> Array:
         return pad(x, self.sides, self.mode, self.colour, allocate)
 
+    def maps(self, height: int, width: int, u: Uniforms) -> list[Array]:
+        return _shift(*self.sides[:2])
+
+    def move_masks(self, x: Array, u: Uniforms, fill: int) -> Array:
+        return pad(x, self.sides, self.mode, (fill,))
+
 
 @dataclass
 class Crop(_NumpyStep):
@@ -65,18 +75,28 @@ class Crop(_NumpyStep):
             raise ValueError(f"Crop of {self.size} at {self.corner} leaves an image of size {x.shape[1:3]}")
         return x[:, top : top + height, left : left + width]
 
+    def maps(self, height: int, width: int, u: Uniforms) -> list[Array]:
+        return _shift(-self.corner[1], -self.corner[0])
+
 
 @dataclass
 class CenterCrop(_NumpyStep):
     size: tuple[int, int]
+    colour: Colour = (0,)
     shapes = Shapes.SIZED
 
     def images(self, x: Array, u: Uniforms, allocate: Allocate) -> Array:
         height, width = self.size
         down, across = max(0, height - x.shape[1]), max(0, width - x.shape[2])
-        x = pad(x, (across - across // 2, down - down // 2, across // 2, down // 2), "constant", (0,))
+        x = pad(x, (across - across // 2, down - down // 2, across // 2, down // 2), "constant", self.colour)
         top, left = (x.shape[1] - height) // 2, (x.shape[2] - width) // 2
         return x[:, top : top + height, left : left + width]
+
+    def maps(self, height: int, width: int, u: Uniforms) -> list[Array]:
+        return _shift(-((width - self.size[1]) // 2), -((height - self.size[0]) // 2))
+
+    def move_masks(self, x: Array, u: Uniforms, fill: int) -> Array:
+        return replace(self, colour=(fill,)).images(x, u, np.empty)
 
 
 @dataclass
@@ -113,6 +133,19 @@ class RandomCrop(_NumpyStep):
         crops: Array = windows[np.arange(count), tops, lefts]
         return crops.view(x.dtype).reshape(count, height, width, channels)
 
+    def maps(self, height: int, width: int, u: Uniforms) -> list[Array]:
+        left, top, right, bottom = self.sides
+        shifts = []
+        for before, padded, size, drawn in zip(
+            (top, left), (top + height + bottom, left + width + right), self.size, u[0].tolist()
+        ):
+            more = max(0, size - padded)  # by pad_if_needed, on both sides
+            shifts.append(before + more - int(drawn * (padded + 2 * more - size + 1)))
+        return _shift(*shifts[::-1])
+
+    def move_masks(self, x: Array, u: Uniforms, fill: int) -> Array:
+        return replace(self, colour=(fill,)).images(x, u.repeat(len(x), axis=0), np.empty)
+
 
 def mirror(x: Array) -> Array:
     """Left to right, as a new array."""
@@ -133,6 +166,10 @@ class Flip(GeometricStep):
     def images(self, x: Array, u: Uniforms, allocate: Allocate) -> Array:
         return mirror(x) if self.horizontal else x[:, ::-1]
 
+    def maps(self, height: int, width: int, u: Uniforms) -> list[Array]:
+        matrix = [[-1, 0, width], [0, 1, 0]] if self.horizontal else [[1, 0, 0], [0, -1, height]]
+        return [np.array(matrix, np.float64)]
+
 
 @dataclass
 class RandomFlip(Flip):
@@ -150,3 +187,9 @@ class RandomFlip(Flip):
         out[...] = x
         out[chosen] = super().images(x.take(chosen, axis=0), u, np.empty)
         return out
+
+    def maps(self, height: int, width: int, u: Uniforms) -> list[Array]:
+        return super().maps(height, width, u) if u[0, 0] < self.prob else _shift(0, 0)
+
+    def move_masks(self, x: Array, u: Uniforms, fill: int) -> Array:
+        return super().images(x, u, np.empty) if u[0, 0] < self.prob else x

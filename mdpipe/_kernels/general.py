@@ -87,10 +87,8 @@ class Branches(Step):
         draws = Draws((u[:, 0] * 2**53).astype(np.uint64))
         rows = [list(rows_of(column)) for column in columns]
         for stage in self.pick(u[:, 1:]).T:
-            for number, chain in enumerate(self.chains):
-                chosen = np.flatnonzero(stage == number)
-                if not len(chosen):
-                    continue
+            for number in sorted(set(stage.tolist()) - {-1}):
+                chain, (chosen,) = self.chains[number], (stage == number).nonzero()
                 inputs: list[Values] = [[column[row] for row in chosen] for column in rows]
                 for column, result in zip(rows, chain.run(inputs, draws[chosen].fork(number), np.empty)):
                     for row, value in zip(chosen, rows_of(result)):

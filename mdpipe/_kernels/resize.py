@@ -97,6 +97,19 @@ class Resize(GeometricStep):
             resize_into(image, out[row], self.method)
         return out
 
+    def maps(self, height: int, width: int, u: Uniforms) -> list[Array]:
+        box, (rows, columns) = self.box(height, width, u[0]), self.target(height, width)
+        across, down = columns / box.width, rows / box.height
+        return [np.array([[across, 0, -across * box.left], [0, down, -down * box.top]])]
+
+    def move_masks(self, x: Array, u: Uniforms, fill: int) -> Array:
+        height, width = x.shape[1:3]
+        box, (rows, columns) = self.box(height, width, u[0]), self.target(height, width)
+        # The pixel under each new pixel's centre. OpenCV's nearest is half a pixel off the blended image.
+        tops = box.top + np.arange(1, 2 * rows, 2) * box.height // (2 * rows)
+        lefts = box.left + np.arange(1, 2 * columns, 2) * box.width // (2 * columns)
+        return x.take(tops, axis=1).take(lefts, axis=2)
+
     def run_pil(self, values: list[Any], u: Uniforms) -> Sequence[Values]:
         """Pillow's filters antialias, and scripts that pass PIL images count on it."""
         self.check_columns(len(values))

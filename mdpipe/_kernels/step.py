@@ -17,6 +17,7 @@ Uniforms = NDArray[np.float64]
 """Shape (rows, step.draws), in [0, 1): all the randomness that a step may use."""
 
 U8, F32 = np.dtype(np.uint8), np.dtype(np.float32)
+_ROLES = "; to move masks or boxes with an image, give map their roles"
 
 
 class Shapes(enum.Enum):
@@ -57,7 +58,7 @@ class Step:
 
     def check_columns(self, count: int) -> None:
         if count > 1 and not self.paired:
-            raise ValueError(f"{self.name} takes one column, not {count}")
+            raise ValueError(f"{self.name} takes one column, not {count}" + _ROLES * self.geometric)
 
     def apply(self, x: Array, u: Uniforms, allocate: Allocate) -> Values:
         raise NotImplementedError
@@ -121,7 +122,20 @@ class ImageStep(Step):
 
 
 class GeometricStep(ImageStep):
+    """The two methods serve `roles`. They take one row's draws, and are called once its image has passed."""
+
     geometric = True
+
+    def maps(self, height: int, width: int, u: Uniforms) -> list[Array]:
+        """The (2, 3) matrices that take a point (x, y, 1) to its new place, in the order of their use.
+
+        Coordinates are continuous: the first pixel reaches from 0 to 1.
+        """
+        raise NotImplementedError
+
+    def move_masks(self, x: Array, u: Uniforms, fill: int) -> Array:
+        """Move (n, H, W, C) planes as the image moves, blending nothing. New pixels get `fill`."""
+        return self.images(x, u.repeat(len(x), axis=0), np.empty)
 
 
 def like_pil(pixels: Array, original: Any) -> Any:

@@ -1,6 +1,6 @@
 """Warnings for geometric transforms that are given what looks like a segmentation mask, or boxes.
 
-The transforms treat every column as pixels. These checks only warn, and never change a result.
+Without `roles`, the transforms treat every column as pixels. These checks only warn.
 """
 
 from __future__ import annotations
@@ -70,7 +70,7 @@ class TargetCheck:
                 self._warn(
                     f"{step.name} treats {which} as an image, but it does not have the shape of "
                     f"{'the first' if number else 'one'}. Boxes and points are not moved with their image: "
-                    "transform both in one function of your own, drawing from mdpipe.rng()"
+                    'give map the image and them, with roles={"boxes": "xyxy"} or the like'
                 )
             elif x.ndim > 1 and x.size and (problem := self._harm_to_mask(value, len(row))):
                 found = _has_classes(x, beside_image=number > 0)
@@ -101,15 +101,11 @@ class TargetCheck:
         problems = []
         if blends:
             problems.append(
-                "interpolation will make up classes at its edges: pass Inter.NEAREST. To keep the image "
-                "smooth, crop both with RandomCrop, then give each a Resize of its own"
+                "interpolation will make up classes at its edges: pass Inter.NEAREST or, to keep the image "
+                'smooth, give map both columns and roles={"mask": "mask"}'
             )
         if step.draws and columns == 1:
-            cure = (
-                "name both in one map's input_columns"
-                if step.paired
-                else "transform both in one function of your own, drawing from mdpipe.rng()"
-            )
+            cure = "name both in one map's input_columns" + ("" if step.paired else ", with roles")
             problems.append(f"it gets other random draws than its image: {cure}")
         return ". Also, ".join(problems) or None
 

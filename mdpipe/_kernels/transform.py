@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import sys
 from collections.abc import Callable, Sequence
@@ -9,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from mdpipe._kernels.annotated import Roles
 from mdpipe._kernels.chain import Chain, rows_of
 from mdpipe._kernels.fusion import fuse
 from mdpipe._kernels.libraries import is_pil
@@ -27,6 +29,8 @@ class Transform(Recorded):
     _step: Step
     _members: tuple[Operation, ...] = ()
     _is_sequence = False  # its members run in order, and nothing else happens
+    _home = ""  # its public module below mdpipe, if a class of `vision` has the same name
+    _roles: Roles | None = None
 
     def __call__(self, *columns: Any) -> Any:
         """Return the new value, or a tuple of them for several columns. Inputs are left alone."""
@@ -45,6 +49,20 @@ class Transform(Recorded):
         self._step.name = type(self).__name__
         return self._step
 
+    def _with_roles(self, roles: Roles) -> Transform:
+        """A copy that takes several columns, and treats each as its role says."""
+        from mdpipe._kernels.roles import check_step
+
+        if not self._members:
+            check_step(self._step, type(self).__name__)
+        bound = copy.copy(self)
+        bound._roles, bound._members = roles, give_roles(self._members, roles)
+        return bound
+
+    @classmethod
+    def _public_name(cls) -> str:
+        return f"{cls._home}.{cls.__name__}".lstrip(".")
+
     def _call_members(self, columns: tuple[Any, ...]) -> tuple[Any, ...]:
         """The row-by-row form of a transform that holds Python functions."""
         return call_in_order(self._members, columns)
@@ -62,7 +80,8 @@ class Transform(Recorded):
     def __repr__(self) -> str:
         args, kwargs = self._given
         parts = [*map(repr, args), *(f"{name}={value!r}" for name, value in kwargs.items())]
-        return f"{type(self).__name__}({', '.join(parts)})"
+        roles = "" if self._roles is None else f" for {[(role.kind, role.fill) for role in self._roles]}"
+        return f"{self._public_name()}({', '.join(parts)}){roles}"
 
 
 def _dtype_by_name(argument: Any) -> Any:
@@ -99,6 +118,13 @@ def is_builtin(op: object) -> bool:
     return isinstance(op, Transform) and _is_plain(op) and all(map(is_builtin, op._members))
 
 
+def give_roles(operations: Sequence[Operation], roles: Roles) -> tuple[Operation, ...]:
+    """The user's functions stay as they are, and get every column."""
+    return tuple(
+        op._with_roles(roles) if isinstance(op, Transform) and _is_plain(op) else op for op in operations
+    )
+
+
 def flatten(operations: Sequence[Operation]) -> list[Operation]:
     """Open every Compose, however deeply nested."""
     flat: list[Operation] = []
@@ -112,9 +138,14 @@ def flatten(operations: Sequence[Operation]) -> list[Operation]:
 
 def compile_chain(transforms: Sequence[Operation]) -> Chain:
     """Compile transforms for which `is_builtin` holds."""
-    steps = []
+    steps, roles = [], None
     for op in flatten(transforms):
         if not isinstance(op, Transform) or not is_builtin(op):
             raise TypeError(f"{op!r} runs Python code, so it cannot be compiled")
         steps.append(op._compile())
+        roles = op._roles
+    if roles is not None:
+        from mdpipe._kernels.roles import with_roles
+
+        return Chain(with_roles(steps, roles))
     return Chain(fuse(steps))

@@ -10,7 +10,7 @@ import numpy as np
 from mdpipe._kernels.crops import Colour, fill_for
 from mdpipe._kernels.libraries import opencv
 from mdpipe._kernels.resize import OPENCV_FILTERS, store
-from mdpipe._kernels.step import Array, GeometricStep, Shapes, Uniforms, between
+from mdpipe._kernels.step import U8, Array, GeometricStep, Shapes, Uniforms, between
 from mdpipe._shm.columns import Allocate
 
 Range = tuple[float, float]
@@ -30,8 +30,10 @@ def inverse_map(
     return np.array([[a, b, centre[0] - a * x - b * y], [c, d, centre[1] - c * x - d * y]])
 
 
-def middle(image: Array) -> Point:
-    return (image.shape[1] - 1) / 2, (image.shape[0] - 1) / 2
+def forward_map(inverse: Array) -> Array:
+    """From input to output, in coordinates that count from the corner of the first pixel, not its centre."""
+    linear = np.linalg.inv(inverse[:, :2])
+    return np.column_stack([linear, 0.5 - linear @ (inverse[:, 2] + 0.5)])
 
 
 def warp_into(image: Array, out: Array, inverse: Array, method: str, colour: Colour) -> Array:
@@ -50,35 +52,72 @@ def warp_into(image: Array, out: Array, inverse: Array, method: str, colour: Col
     return out
 
 
+def warp_masks(x: Array, size: tuple[int, int], inverse: Array, fill: int) -> Array:
+    """(n, H, W, C) of any dtype, by the nearest pixel."""
+    count, height, width, channels = x.shape
+    if x.dtype.char in "?B":
+        out = np.empty((count, *size, channels), x.dtype)
+        for plane, target in zip(x.view(U8), out.view(U8)):
+            warp_into(plane, target, inverse, "NEAREST", (fill,))
+        return out
+    # OpenCV cannot warp wide integers, so it warps each pixel's number.
+    exact = np.float32 if height * width <= 2**24 else np.float64
+    numbers = np.arange(height * width).astype(exact).reshape(height, width, 1)
+    sources = warp_into(numbers, np.empty((*size, 1), exact), inverse, "NEAREST", (-1,))[..., 0]
+    out = x.reshape(count, -1, channels).take(sources.astype(np.intp), axis=1)
+    out[:, sources < 0] = fill
+    return out
+
+
+class _Warp(GeometricStep):
+    method: str
+    colour: Colour
+
+    def plan(self, height: int, width: int, drawn: list[float]) -> tuple[Array, tuple[int, int]]:
+        """The map from output to input, and the output's height and width."""
+        raise NotImplementedError
+
+    def images(self, x: Array, u: Uniforms, allocate: Allocate) -> Array:
+        count, height, width, channels = x.shape
+        plans = [self.plan(height, width, drawn) for drawn in u.tolist()]
+        out = allocate((count, *plans[0][1], channels), x.dtype)
+        for image, target, (inverse, _) in zip(x, out, plans):
+            warp_into(image, target, inverse, self.method, self.colour)
+        return out
+
+    def maps(self, height: int, width: int, u: Uniforms) -> list[Array]:
+        return [forward_map(self.plan(height, width, u[0].tolist())[0])]
+
+    def move_masks(self, x: Array, u: Uniforms, fill: int) -> Array:
+        inverse, size = self.plan(x.shape[1], x.shape[2], u[0].tolist())
+        return warp_masks(x, size, inverse, fill)
+
+
 @dataclass
-class Affine(GeometricStep):
+class Affine(_Warp):
     degrees: Range
     shifts: tuple[Range, Range]
     scale: Range
     shears: tuple[Range, Range]
     method: str
     colour: Colour
-    draws = 6
+    draws: int = 6  # or none, to take the start of each range
 
-    def images(self, x: Array, u: Uniforms, allocate: Allocate) -> Array:
-        out = allocate(x.shape, x.dtype)
+    def plan(self, height: int, width: int, drawn: list[float]) -> tuple[Array, tuple[int, int]]:
         ranges = (self.degrees, *self.shifts, self.scale, *self.shears)
-        for image, target, drawn in zip(x, out, u.tolist()):
-            degrees, right, down, scale, shear_x, shear_y = map(between, drawn, ranges)
-            shift = right * image.shape[1], down * image.shape[0]
-            inverse = inverse_map(middle(image), degrees, shift, scale, (shear_x, shear_y))
-            warp_into(image, target, inverse, self.method, self.colour)
-        return out
+        degrees, right, down, scale, shear_x, shear_y = map(between, drawn or [0] * 6, ranges)
+        middle, shift = ((width - 1) / 2, (height - 1) / 2), (right * width, down * height)
+        return inverse_map(middle, degrees, shift, scale, (shear_x, shear_y)), (height, width)
 
 
 @dataclass
-class Rotation(GeometricStep):
+class Rotation(_Warp):
     degrees: Range
     method: str
     expand: bool
     centre: Point | None
     colour: Colour
-    draws = 1
+    draws: int = 1  # or none, to take the start of the range
 
     def __post_init__(self) -> None:
         self.shapes = Shapes.RESIZED if self.expand else Shapes.KEPT
@@ -86,16 +125,12 @@ class Rotation(GeometricStep):
     def row_bytes(self, x: Array) -> int:
         return 2**40 if self.expand else super().row_bytes(x)  # each row has a size of its own
 
-    def images(self, x: Array, u: Uniforms, allocate: Allocate) -> Array:
-        angles = between(u[:, 0], self.degrees).tolist()
-        count, height, width, channels = x.shape
-        centre, shift = self.centre or middle(x[0]), (0.0, 0.0)
+    def plan(self, height: int, width: int, drawn: list[float]) -> tuple[Array, tuple[int, int]]:
+        angle = between(drawn[0] if drawn else 0, self.degrees)
+        centre, shift = self.centre or ((width - 1) / 2, (height - 1) / 2), (0.0, 0.0)
         if self.expand:
-            cos, sin = abs(math.cos(math.radians(angles[0]))), abs(math.sin(math.radians(angles[0])))
+            cos, sin = abs(math.cos(math.radians(angle))), abs(math.sin(math.radians(angle)))
             rows, columns = height * cos + width * sin, width * cos + height * sin
             shift = (columns - width) / 2, (rows - height) / 2
             height, width = round(rows), round(columns)
-        out = allocate((count, height, width, channels), x.dtype)
-        for image, target, angle in zip(x, out, angles):
-            warp_into(image, target, inverse_map(centre, -angle, shift), self.method, self.colour)
-        return out
+        return inverse_map(centre, -angle, shift), (height, width)

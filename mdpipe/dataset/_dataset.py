@@ -93,6 +93,7 @@ class Dataset(Readable):
         callbacks: None = None,
         offload: bool | None = None,
         column_order: Names | None = None,
+        roles: Mapping[str, str | tuple[str, int]] | None = None,
     ) -> Dataset:
         """Apply built-in transforms, your own functions, or a list of both, to each row.
 
@@ -105,6 +106,10 @@ class Dataset(Readable):
         in each worker before its first row. AutoTune starts from `num_parallel_workers`, stays at or under
         `max_workers`, and leaves a `pinned` pool alone. `python_multiprocessing`, `max_rowsize` and
         `offload` have no effect. `column_order` is a `project` afterwards.
+
+        `roles` says which of `input_columns` are not images, so that the built-in transforms move them with
+        the image: boxes ("xyxy", "xywh" or "cxcywh"), "keypoints", a "mask" of classes, "masks" of objects,
+        or a "label" for each box. `("mask", 255)` gives the class of pixels from outside the image.
 
         For functions that wait, `concurrency` is the number of rows that each worker has in flight, or "auto"
         to have it tuned. Giving it says that they are safe to call from several threads. `async def`
@@ -123,7 +128,8 @@ class Dataset(Readable):
         outputs = None if output_columns is None else check_names("output_columns", output_columns)
         group = check_int("group_size", group_size, 1) if check_bool("batched", batched) else 1
         init = _nodes.optional_function("worker_init", worker_init, awaited=True)
-        common = functions, inputs, outputs, init, check_bool("stateful", stateful)
+        run = functions if roles is None else _nodes.with_roles(functions, roles, inputs, batched)
+        common = run, inputs, outputs, init, check_bool("stateful", stateful)
         op = BatchedMapOp(*common, group) if batched else MapOp(*common)
         params = {"operations": functions, "input_columns": inputs, "output_columns": outputs}
         params |= _given(
@@ -131,6 +137,7 @@ class Dataset(Readable):
         )
         columns = _nodes.columns_after(node, inputs or (node.columns and node.columns[:1]), outputs)
         params |= _given(concurrency=concurrency, retries=retries or None)
+        params |= {} if roles is None else {"roles": dict(roles)}
         pool = _nodes.pool(num_parallel_workers, max_workers, pinned)
         calls = _nodes.calls(concurrency, retries, flatten(functions), stateful)
         mapped = self._wrap(Node("MapOp", op, (node,), columns, params, pool, calls=calls))

@@ -108,3 +108,12 @@ def take(node: Node, count: int) -> Node:
 def project(node: Node, names: tuple[str, ...]) -> Node:
     known_columns("columns", names, node)
     return Node("ProjectOp", EditOp(names), (node,), names, {"columns": names})
+
+
+def with_roles(functions: list[Any], roles: Any, inputs: Sequence[str] | None, batched: bool) -> list[Any]:
+    from mdpipe._kernels.roles import check_roles
+    from mdpipe._kernels.transform import give_roles
+
+    if batched:
+        raise ValueError("roles is for transforms of one row, so it cannot go with batched=True")
+    return list(give_roles(functions, check_roles(roles, inputs)))

@@ -16,7 +16,8 @@ from mdpipe._ops.rowwise import describe_function
 from mdpipe._util.recorded import Recorded
 
 _DTYPES = ("data_type", "dtype", "output_type")
-_USERS_KEYS = ("class_indexing", "pad_info")  # dicts whose keys are no tags of ours
+_USERS_KEYS = ("class_indexing", "pad_info", "roles")  # dicts whose keys are no tags of ours
+_TRANSFORM_HOMES = {"": ("vision", "transforms"), "vision.py_transforms": ("vision.py_transforms",)}
 
 
 def encode_arguments(arguments: Mapping[str, Any], most: float = math.inf) -> dict[str, Any]:
@@ -58,7 +59,7 @@ def _encode(value: Any, most: float) -> Any:
     if isinstance(value, Recorded) and kind.__module__.startswith("mdpipe."):
         arguments = encode_arguments(value._arguments(), most)
         if isinstance(value, Transform):
-            return {"tensor_op_name": kind.__name__, "tensor_op_params": arguments}
+            return {"tensor_op_name": value._public_name(), "tensor_op_params": arguments}
         return {"sampler_name": kind.__name__, **arguments}
     return {"python": describe_function(value)}
 
@@ -112,7 +113,8 @@ def _decode(value: Any) -> Any:
     if "bytes" in value:
         return bytes.fromhex(value["bytes"])
     if "tensor_op_name" in value:
-        transform = built_in(value["tensor_op_name"], Transform, "vision", "transforms")
+        home, _, name = str(value["tensor_op_name"]).rpartition(".")
+        transform = built_in(name, Transform, *_TRANSFORM_HOMES.get(home, ()))
         arguments = decode_arguments(value["tensor_op_params"])
         return transform(*arguments.pop("slices", ()), **arguments)
     arguments = decode_arguments(value)

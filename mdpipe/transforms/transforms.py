@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from mdpipe._kernels import Transform, compile_chain, general, tone
+from mdpipe._kernels.annotated import Roles
 from mdpipe._kernels.step import Array, Step, Uniforms
-from mdpipe._kernels.transform import Operation, call_in_order
+from mdpipe._kernels.transform import Operation, call_in_order, give_roles
 from mdpipe._seeding.draws import eager_draws
 from mdpipe._util.checks import check_callable, check_int, check_number
 from mdpipe.transforms._arrays import Concatenate, Duplicate, Fill, Mask, Relational, Slice
@@ -90,6 +91,11 @@ class _Branching(Transform):
     def _pick(self, u: Uniforms) -> Array:
         """The branches that each row takes, in order; -1 is none."""
         raise NotImplementedError
+
+    def _with_roles(self, roles: Roles) -> Transform:
+        bound: Any = super()._with_roles(roles)
+        bound._branches = [give_roles(each, roles) for each in self._branches]
+        return cast(Transform, bound)
 
     def _compile(self) -> Step:
         return general.Branches([compile_chain(each) for each in self._branches], self._pick, self._draws)

@@ -7,11 +7,9 @@ from collections.abc import Sequence
 from mdpipe._kernels import Transform, colour, patches
 from mdpipe._util.checks import check_bool, check_choice, check_int, check_number
 from mdpipe.vision import _checks as checks
-from mdpipe.vision.utils import ImageBatchFormat, Inter
+from mdpipe.vision.utils import ImageBatchFormat
 
 Amount = float | Sequence[float]
-
-_MAX_REPEATS = 4096  # each takes draws that are made for a whole chunk at once
 
 
 class RandomColorAdjust(Transform):
@@ -72,33 +70,13 @@ class GaussianBlur(Transform):
         self._step = colour.Blur(kernel, (across or 0.15 * widths[0] + 0.35, down or 0.15 * widths[1] + 0.35))
 
 
-class RandAugment(Transform):
-    """Apply `num_ops` changes, drawn from fourteen, at `magnitude` out of `num_magnitude_bins - 1`."""
-
-    def __init__(
-        self,
-        num_ops: int = 2,
-        magnitude: int = 9,
-        num_magnitude_bins: int = 31,
-        interpolation: Inter = Inter.NEAREST,
-        fill_value: int | Sequence[int] = 0,
-    ) -> None:
-        strongest = check_int("num_magnitude_bins", num_magnitude_bins, 2, checks.MAX_SIZE) - 1
-        self._step = colour.RandAugment(
-            check_int("num_ops", num_ops, 0, _MAX_REPEATS),
-            check_int("magnitude", magnitude, 0, strongest) / strongest,
-            checks.check_warp_filter("interpolation", interpolation),
-            checks.check_colour("fill_value", fill_value),
-        )
-
-
 class CutOut(Transform):
     """Set random squares to zero. They may hang over the edge."""
 
     def __init__(self, length: int, num_patches: int = 1, is_hwc: bool = True) -> None:
         self._step = patches.CutOut(
             check_int("length", length, 1, checks.MAX_SIZE),
-            check_int("num_patches", num_patches, 1, _MAX_REPEATS),
+            check_int("num_patches", num_patches, 1, checks.MAX_REPEATS),
             check_bool("is_hwc", is_hwc),
         )
 

@@ -10,6 +10,7 @@ from mdpipe._util.checks import check_int, check_number
 from mdpipe.vision.utils import Inter
 
 MAX_SIZE = 2**24
+MAX_REPEATS = 4096  # each takes draws that are made for a whole chunk at once
 FLOAT32_MAX = 3.4028234663852886e38
 
 _Option = TypeVar("_Option", bound=enum.Enum)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 from mdpipe._kernels import Transform, crops, decode, resize, warp
 from mdpipe._util.checks import check_bool, check_int, check_number
@@ -154,17 +155,49 @@ class RandomRotation(Transform):
         fill_value: Fill = 0,
     ) -> None:
         low, high = checks.check_degrees(degrees)
-        point = None
-        if center is not None:
-            limits = -checks.MAX_SIZE, checks.MAX_SIZE
-            x, y = (check_number("center", each, *limits) for each in checks.check_items("center", center, 2))
-            point = x, y
-        self._step = warp.Rotation(
-            (-180, 180) if high - low >= 360 else (low, high),
+        angles = (-180, 180) if high - low >= 360 else (low, high)
+        self._step = _rotation(angles, resample, expand, center, fill_value, draws=1)
+
+
+class Rotate(Transform):
+    """Turn anticlockwise. `center` is (x, y), the middle by default. `expand` keeps the whole image."""
+
+    def __init__(
+        self,
+        degrees: float,
+        resample: Inter = Inter.NEAREST,
+        expand: bool = False,
+        center: Sequence[float] | None = None,
+        fill_value: Fill = 0,
+    ) -> None:
+        angle = check_number("degrees", degrees, -checks.FLOAT32_MAX, checks.FLOAT32_MAX) % 360
+        self._step = _rotation((angle, angle), resample, expand, center, fill_value, draws=0)
+
+
+class Affine(Transform):
+    """Shear, turn clockwise, zoom and shift, about the middle.
+
+    `translate` is (x, y), in shares of the width and height. `shear` is (x, y) in degrees, or x alone.
+    """
+
+    def __init__(
+        self,
+        degrees: float,
+        translate: Sequence[float],
+        scale: float,
+        shear: float | Sequence[float],
+        resample: Inter = Inter.NEAREST,
+        fill_value: Fill = 0,
+    ) -> None:
+        angle, zoom = check_number("degrees", degrees, -180, 180), checks.check_positive("scale", scale)
+        self._step = warp.Affine(
+            (angle, angle),
+            _two_points("translate", translate, 1),
+            (zoom, zoom),
+            _two_points("shear", shear if isinstance(shear, list | tuple) else (shear, 0), 180),
             checks.check_warp_filter("resample", resample),
-            check_bool("expand", expand),
-            point,
             checks.check_colour("fill_value", fill_value),
+            draws=0,
         )
 
 
@@ -194,6 +227,23 @@ class RandomAffine(Transform):
             checks.check_warp_filter("resample", resample),
             checks.check_colour("fill_value", fill_value),
         )
+
+
+def _rotation(
+    angles: warp.Range, resample: Inter, expand: bool, center: Sequence[float] | None, fill: Fill, draws: int
+) -> warp.Rotation:
+    point = None
+    if center is not None:
+        (x, _), (y, _) = _two_points("center", center, checks.MAX_SIZE)
+        point = x, y
+    method, colour = checks.check_warp_filter("resample", resample), checks.check_colour("fill_value", fill)
+    return warp.Rotation(angles, method, check_bool("expand", expand), point, colour, draws)
+
+
+def _two_points(name: str, value: Any, limit: float) -> tuple[warp.Range, warp.Range]:
+    """(x, y), each as a range of one value."""
+    x, y = (check_number(name, each, -limit, limit) for each in checks.check_items(name, value, 2))
+    return (x, x), (y, y)
 
 
 def _two_ranges(name: str, value: Sequence[float] | None, limit: float) -> tuple[warp.Range, warp.Range]:

@@ -2,7 +2,7 @@
 
 import enum
 
-__all__ = ["Border", "ImageBatchFormat", "Inter"]
+__all__ = ["AutoAugmentPolicy", "Border", "ImageBatchFormat", "Inter"]
 
 
 class Inter(enum.IntEnum):
@@ -32,3 +32,11 @@ class ImageBatchFormat(enum.IntEnum):
 
     NHWC = 0
     NCHW = 1
+
+
+class AutoAugmentPolicy(str, enum.Enum):
+    """The data set on which a policy of `AutoAugment` was learnt."""
+
+    IMAGENET = "imagenet"
+    CIFAR10 = "cifar10"
+    SVHN = "svhn"

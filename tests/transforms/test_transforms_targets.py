@@ -27,7 +27,7 @@ NEAREST = v.Inter.NEAREST
         (v.Resize(32), (MASK.astype(np.int64),), "Inter.NEAREST"),
         (v.Resize(32), (INSTANCES,), "Inter.NEAREST"),
         (v.RandomRotation(30, v.Inter.BILINEAR), (MASK,), "Inter.NEAREST"),
-        (v.RandomAffine(30), (MASK,), "one function of your own"),
+        (v.RandomAffine(30), (MASK,), "with roles"),
         (v.RandomHorizontalFlip(), (MASK,), "one map's input_columns"),
         (v.RandomHorizontalFlip(), (IMAGE, BOXES), "Boxes and points"),
         (v.RandomVerticalFlip(), (IMAGE, BOXES.astype(np.uint16).tolist()), "Boxes and points"),

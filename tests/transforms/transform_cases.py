@@ -3,6 +3,7 @@
 Run this file with MindSpore 2.10's Python to record its answers in mindspore_transforms.npz.
 """
 
+from collections import Counter
 from pathlib import Path
 
 import numpy as np
@@ -70,6 +71,48 @@ v.GaussianBlur((5, 3), 1.5)(grey)
 v.GaussianBlur((5, 7), (2, 0.5))(real)
 v.GaussianBlur((5, 7), (2, 0))(rgb)
 v.GaussianBlur((5, 7), (0, 2))(rgb)
+v.AdjustBrightness(1.4)(grey)
+v.AdjustBrightness(0.7)(real)
+v.AdjustContrast(1.4)(rgb)
+v.AdjustSaturation(0.3)(pil)
+v.AdjustHue(-0.2)(rgb)
+v.AdjustSharpness(0.3)(rgb)
+v.AdjustSharpness(2)(grey[..., None])
+v.RandomColor((1.5, 1.5))(rgb)
+v.RandomColor((0.5, 0.5))(pil)
+v.RandomColor((0.5, 0.5))(real)
+v.RandomSharpness((1.5, 1.5))(grey)
+v.RandomSharpness((1.5, 1.5))(pil)
+v.RandomSharpness((0.2, 0.2))(real)
+v.AutoContrast()(dull)
+v.AutoContrast()(dull[..., 0].copy())
+v.AutoContrast()(rgb * 0 + 7)
+v.AutoContrast(12)(dull)
+v.AutoContrast(25)(dull)
+v.AutoContrast(12.5)(Image.fromarray(dull))
+v.AutoContrast(0, [20, 21, 22, 105])(dull)
+v.AutoContrast(5, 20)(dull)
+v.AutoContrast(10, 20)(Image.fromarray(dull))
+v.Equalize()(dull)
+v.Equalize()(grey[..., None])
+v.Equalize()(Image.fromarray(ramp))
+v.Invert()(rgb)
+v.Invert()(real)
+v.Invert()(pil)
+v.Posterize(3)(rgb)
+v.Posterize(0)(grey)
+v.RandomPosterize(5)(rgb)
+v.Solarize(100)(rgb)
+v.Solarize((50, 99.5))(grey)
+v.Solarize((50, 200))(real * 255)
+v.RandomSolarize((100, 100))(rgb)
+v.Rotate(-30)(rgb)
+v.Rotate(400, expand=True, fill_value=9)(grey)
+v.Rotate(90, center=(5, 4))(rgb)
+v.Affine(20, (0.1, 0), 0.8, (10, -25))(rgb)
+v.Affine(0, (-0.2, 0.3), 1, 15, fill_value=9)(rgb)
+v.NormalizePad([1, 2, 3], [4, 5, 6], is_hwc=False)(planes)
+v.RandomSelectSubpolicy([[(v.Invert(), 1), (v.Rotate(9), 0), (v.Posterize(2), 1)]])(rgb)
 v.Rescale(1 / 255, -0.5)(rgb)
 v.Rescale(2, 1)(grey)
 v.Normalize([120, 110, 100], [60, 50, 70])(rgb)
@@ -103,6 +146,14 @@ t.Compose([v.CenterCrop(8), v.Rescale(0.5, 0), v.HWC2CHW()])(rgb)
 v.ToTensor()(v.Grayscale()(v.Resize(8)(v.Decode(True)(png))))
 """.strip().splitlines()
 
+# MindSpore gives these the right shape, but leaves out the zeros between pixels.
+PADDED = """
+v.NormalizePad([120, 110, 100], [60, 50, 70])(rgb)
+v.NormalizePad([120, 110, 100], [60, 50, 70], "float16")(rgb)
+v.NormalizePad([0.5], [0.2])(real)
+v.NormalizePad([100], [50])(grey)
+""".strip().splitlines()
+
 # (transform, input): the mean and spread of each pixel, over many calls, are compared.
 RANDOM = [
     ("v.RandomCrop(8, 2)", "rgb"),
@@ -114,8 +165,19 @@ RANDOM = [
     ("v.RandomRotation(40, v.Inter.BILINEAR)", "rgb"),
     ("v.RandomAffine(20, (-0.1, 0.2), (0.8, 1.2), 10)", "rgb"),
     ("v.RandomColorAdjust(0.4, 0.4, 0.4, 0.1)", "rgb"),
+    ("v.RandomColor()", "rgb"),
+    ("v.RandomSharpness()", "rgb"),
+    ("v.RandomPosterize((1, 4))", "rgb"),
+    ("v.RandomSolarize((60, 200))", "rgb"),
+    ("v.RandomSelectSubpolicy([[(v.Invert(), 0.8), (v.Posterize(1), 0.4)], [(v.Rotate(90), 0.3)]])", "rgb"),
     ("v.CutOut(6, 2)", "rgb"),
     ("v.RandomErasing(0.8)", "planes"),
+]
+
+# Each has few enough outcomes to record them all, with how often each came.
+POLICIES = [
+    *(f"v.AutoAugment(v.AutoAugmentPolicy.{name})" for name in ("IMAGENET", "CIFAR10", "SVHN")),
+    "v.TrivialAugmentWide(4)",
 ]
 
 REFUSED = """
@@ -154,6 +216,32 @@ v.RandomErasing(value=(1, 2))
 v.RandomErasing(value=0.5)
 v.CutOut(0)
 v.RandAugment(magnitude=31)
+v.AutoAugment("imagenet")
+v.AutoAugment(fill_value=256)
+v.TrivialAugmentWide(1)
+v.RandomSelectSubpolicy([])
+v.RandomSelectSubpolicy([[]])
+v.RandomSelectSubpolicy([v.Invert()])
+v.RandomSelectSubpolicy([[(v.Invert(), 2)]])
+v.RandomSelectSubpolicy([[(1, 0.5)]])
+v.AutoContrast(50)
+v.AutoContrast(0, 256)
+v.AutoContrast(0, [0.5])
+v.AdjustBrightness(-1)
+v.AdjustHue(0.6)
+v.RandomColor(1)
+v.RandomColor((2, 1))
+v.RandomSharpness((1, 2, 3))
+v.Posterize(9)
+v.RandomPosterize(0)
+v.RandomPosterize((1, 2, 3))
+v.Solarize((9, 8))
+v.RandomSolarize(5)
+v.RandomSolarize((1.5, 9))
+v.Rotate((1, 2))
+v.Affine(181, (0, 0), 1, 0)
+v.Affine(0, (0, 0), 0, 0)
+v.NormalizePad([1], [1], "int8")
 v.MixUpBatch(0)
 v.CutMixBatch(0)
 v.Rescale("1", 0)
@@ -181,6 +269,8 @@ def names(vision, transforms, stored):
         "v": vision,
         "t": transforms,
         "np": np,
+        "Image": Image,
+        "dull": rgb // 3 + 20,
         "grey": rgb[..., 0].copy(),
         "real": rgb.astype(np.float32) / 255,
         "planes": rgb.transpose(2, 0, 1).copy(),
@@ -192,6 +282,13 @@ def names(vision, transforms, stored):
 def moments(transform, image):
     outputs = np.array([transform(image.copy()) for _ in range(SAMPLES)], np.float64)
     return np.array([outputs.mean(axis=0), outputs.std(axis=0)], np.float16)
+
+
+def outcomes(transform, image, samples):
+    """The distinct results, and the share of calls that gave each."""
+    counts = Counter(transform(image.copy()).tobytes() for _ in range(samples))
+    images = [np.frombuffer(each, np.uint8).reshape(image.shape) for each in counts]
+    return np.array(images), np.array(list(counts.values())) / samples
 
 
 def record():
@@ -210,12 +307,14 @@ def record():
         Image.fromarray(answers[source]).save(file, kind)
         answers[kind] = np.frombuffer(file.getvalue(), np.uint8)
     scope = names(vision, transforms, answers)
-    for case in EXACT:
+    for case in EXACT + PADDED:
         answers[case] = np.asarray(eval(case, scope))
     for case, image in RANDOM:
         answers[case] = moments(eval(case, scope), scope[image])
     augment = vision.RandAugment(1, 20)
     answers["RandAugment"] = np.unique([augment(scope["rgb"]) for _ in range(SAMPLES)], axis=0)
+    for case in POLICIES:
+        answers[case], answers[f"{case} shares"] = outcomes(eval(case, scope), scope["dull"], 20_000)
     for case in REFUSED:
         try:
             eval(case, scope)
