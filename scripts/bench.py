@@ -6,6 +6,7 @@ bench.py loader    the part of that which has mdpipe.torch.DataLoader
 bench.py hop       what the runtime itself costs (docs/costs.md)
 bench.py tuner     AutoTune beside the defaults and a sweep (docs/autotune.md)
 bench.py stream    memory and time of a long text stream (docs/jobs.md)
+bench.py shards    tar shards beside webdataset and LitData, and resuming them (docs/shards.md)
 bench.py ray       the Ray back end beside Ray Data (docs/ray.md)
 """
 
@@ -16,7 +17,14 @@ import sys
 
 from benchmark import environments, options
 
-COMMANDS = {"loader": "loader", "hop": "hop", "tuner": "tuner", "stream": "stream", "ray": "on_ray"}
+COMMANDS = {
+    "loader": "loader",
+    "hop": "hop",
+    "tuner": "tuner",
+    "stream": "stream",
+    "ray": "on_ray",
+    "shards": "shards",
+}
 
 
 def main(arguments: list[str]) -> None:

@@ -63,7 +63,10 @@ def _parsed(data: bytes, folder: str) -> list[_Listed]:
         raise ValueError('its "datasets" name other lists; give the shards of each instead')
 
     def under(base: str, url: str) -> str:
-        return url if "://" in url or url.startswith(("/", "pipe:")) else f"{base.rstrip('/')}/{url}"
+        if "://" in url or url.startswith("pipe:"):
+            return url
+        host = match[0] if (match := re.match(r"\w+://[^/]*", base)) else ""
+        return host + os.path.normpath(os.path.join(base[len(host) :] or "/", url))
 
     base = under(folder, document["base"]) if document.get("base") else folder
     shards = [

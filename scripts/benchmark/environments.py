@@ -18,6 +18,7 @@ _PACKAGES = {
     "spdl": ("spdl", *_ROW_CODE, *_TEXT),
     "grain": ("grain", *_ROW_CODE, *_TEXT),
     "tfdata": ("tensorflow-cpu", *_ROW_CODE),
+    "shards": ("torch==2.14.1", "torchvision==0.29.1", "webdataset", "litdata", *_ROW_CODE),
     "ray": ("ray[data]",),
 }
 _RUNS_MDPIPE = ("mdpipe", "torch", "spdl", "ray")

@@ -132,17 +132,21 @@ class Jpeg(Images):
         self.rows = len(self.files)
 
     def write(self, index: int, out: Image) -> int:
-        cv2 = _opencv()
         path, label = self.files[index]
         with open(path, "rb", buffering=0) as file:
             image = self.decode(file.read())
-        image = cv2.resize(_random_crop(image), (work.SIDE, work.SIDE))
-        flip = random.random() < 0.5
-        for plane, mean, std, target in zip(cv2.split(image), work.JPEG_MEAN, work.JPEG_STD, out):
-            plane = cv2.flip(plane, 1) if flip else plane
-            # One pass converts, scales and shifts.
-            cv2.addWeighted(plane, 1 / std, plane, 0, -mean / std, dst=target, dtype=cv2.CV_32F)
+        augment_photo(image, out)
         return label
+
+
+def augment_photo(image: NDArray[Any], out: Image) -> None:
+    cv2 = _opencv()
+    image = cv2.resize(_random_crop(image), (work.SIDE, work.SIDE))
+    flip = random.random() < 0.5
+    for plane, mean, std, target in zip(cv2.split(image), work.JPEG_MEAN, work.JPEG_STD, out):
+        plane = cv2.flip(plane, 1) if flip else plane
+        # One pass converts, scales and shifts.
+        cv2.addWeighted(plane, 1 / std, plane, 0, -mean / std, dst=target, dtype=cv2.CV_32F)
 
 
 def _random_crop(image: NDArray[Any]) -> NDArray[Any]:

@@ -21,19 +21,22 @@ def cifar_steps(vision: Any, job: Job) -> list[Any]:
     ]
 
 
+def jpeg_steps(vision: Any) -> list[Any]:
+    return [
+        vision.RandomCropDecodeResize(work.SIDE, work.CROP_AREA, work.CROP_RATIO),
+        vision.RandomHorizontalFlip(0.5),
+        vision.Normalize(work.JPEG_MEAN, work.JPEG_STD),
+        vision.HWC2CHW(),
+    ]
+
+
 def dataset(ds: Any, job: Job) -> Any:
     vision = ds.vision
     if job.pipeline in work.FUNCTIONS:
         data = ds.NumpySlicesDataset({"x": work.numbers(job.pipeline)}, shuffle=False)
         data = data.map(work.FUNCTIONS[job.pipeline], "x")
     elif job.pipeline == "jpeg":
-        steps = [
-            vision.RandomCropDecodeResize(work.SIDE, work.CROP_AREA, work.CROP_RATIO),
-            vision.RandomHorizontalFlip(0.5),
-            vision.Normalize(work.JPEG_MEAN, work.JPEG_STD),
-            vision.HWC2CHW(),
-        ]
-        data = ds.ImageFolderDataset(job.folder, shuffle=True).map(steps, "image")
+        data = ds.ImageFolderDataset(job.folder, shuffle=True).map(jpeg_steps(vision), "image")
     else:
         steps = cifar_steps(vision, job)
         data = ds.Cifar10Dataset(job.folder, usage="train", shuffle=True)
