@@ -166,6 +166,19 @@ def get_autotune_cadence() -> str:
     return _settings.cadence
 
 
+def set_autotune_cache(max_bytes: int | None) -> None:
+    """The most memory in which AutoTune may keep a pipeline's decoded images for the next epoch.
+
+    None, the default, allows what the memory budget leaves, and 0 allows none.
+    """
+    _set(autotune_cache=None if max_bytes is None else check_int("max_bytes", max_bytes, 0, 2**62))
+
+
+def get_autotune_cache() -> int | None:
+    """The bytes that were set, or None."""
+    return _settings.autotune_cache
+
+
 def load_autotune(path: str | os.PathLike[str] | None) -> None:
     """Start pipelines from a result that AutoTune saved, fitted to this machine. None forgets it."""
     global _loaded

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from mdpipe._kernels import formats, jpeg, turbojpeg
+from mdpipe._kernels import formats, image_cache, jpeg, turbojpeg
 from mdpipe._kernels.libraries import is_pil, opencv, pillow
-from mdpipe._kernels.resize import Box, ResizedCrop, resize_into
+from mdpipe._kernels.resize import Box, Resize, ResizedCrop, resize_into
 from mdpipe._kernels.step import U8, Array, Shapes, Step, Uniforms
 from mdpipe._shm.columns import Allocate, Values
 
@@ -23,7 +24,11 @@ def prepare_decode() -> None:
 
 def decode_image(data: Any) -> Array:
     """An image file's bytes, or a 1-D uint8 array of them, as RGB uint8 of shape (H, W, 3)."""
-    encoded = _encoded(data)
+    encoded, cache = _encoded(data), image_cache.running.cache
+    return _decode(encoded) if cache is None else cache.fetch(encoded, "", lambda: _decode(encoded))
+
+
+def _decode(encoded: memoryview) -> Array:
     if encoded[:3] == jpeg.SIGNATURE:
         return jpeg.Jpeg(encoded).decode()
     return formats.decode(encoded)
@@ -78,6 +83,29 @@ class Decode(_FromFile):
 
 
 @dataclass
+class DecodeShrink(_FromFile):
+    """Decode, and do the Resize that follows if it shrinks the image, so that less need be cached.
+
+    That Resize stays in the chain: it then has nothing left to change.
+    """
+
+    resize: Resize
+    shapes = Shapes.RESIZED
+
+    def read(self, data: memoryview, u: Uniforms, allocate: Allocate) -> Values:
+        def shrunk() -> Array:
+            pixels = _decode(data)
+            height, width = self.resize.target(pixels.shape[0], pixels.shape[1])
+            if height * width >= pixels.shape[0] * pixels.shape[1]:
+                return pixels
+            smaller: Array = self.resize.apply(pixels[None], u[None], np.empty)[0]
+            return smaller
+
+        cache = image_cache.running.cache
+        return (shrunk() if cache is None else cache.fetch(data, repr(self.resize), shrunk))[None]
+
+
+@dataclass
 class DecodeCrop(_FromFile):
     """Decode, then `crop`, decoding as little outside the crop as can be."""
 
@@ -96,13 +124,17 @@ class DecodeCrop(_FromFile):
         if data[:3] == jpeg.SIGNATURE:
             part = self._jpeg_part(jpeg.Jpeg(data), u, out.shape[1], out.shape[2])
         else:
-            image = decode_image(data)
+            image = _decode(data) if self.reduced else decode_image(data)
             part = self.crop.box(image.shape[0], image.shape[1], u).cut(image)
         resize_into(part, out[0], self.crop.method)
         return out
 
     def _jpeg_part(self, file: jpeg.Jpeg, u: Uniforms, height: int, width: int) -> Array:
         box = self.crop.box(file.height, file.width, u)
+        if not self.reduced and (cache := image_cache.running.cache) is not None:
+            area = slice(box.top, box.top + box.height), slice(box.left, box.left + box.width)
+            quicker = partial(file.decode_part, box) if turbojpeg.library() else None
+            return cache.fetch_part(file.data, 3 * file.height * file.width, area, file.decode, quicker)
         spare = min(box.height // height, box.width // width)
         if not self.reduced or spare < 2:
             return file.decode_part(box)

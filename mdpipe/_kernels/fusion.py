@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from mdpipe._kernels.decode import Decode, DecodeCrop
+from mdpipe._kernels.decode import Decode, DecodeCrop, DecodeShrink
 from mdpipe._kernels.libraries import opencv
 from mdpipe._kernels.resize import Resize, ResizedCrop
 from mdpipe._kernels.step import F32, U8, Array, Step, Uniforms
@@ -17,6 +17,7 @@ from mdpipe._shm.columns import Allocate, Values
 
 def fuse(steps: list[Step]) -> list[Step]:
     """A fused step takes as many draws as its parts did, so fusing changes no draw."""
+    steps = [*map(_shrink_early, steps, steps[1:]), *steps[-1:]]
     for join in (_join_tones, _join_resizes):
         fused: list[Step] = []
         for step in steps:
@@ -27,6 +28,14 @@ def fuse(steps: list[Step]) -> list[Step]:
                 fused.append(Tone([step]) if isinstance(step, Pointwise) and step.starts_tone else step)
         steps = fused
     return steps
+
+
+def _shrink_early(step: Step, following: Step) -> Step:
+    if type(step) is not Decode or step.to_pil or type(following) is not Resize:
+        return step
+    shrinking = DecodeShrink(following)
+    shrinking.name = step.name
+    return shrinking
 
 
 def _join_tones(first: Step, second: Step) -> Step | None:

@@ -40,6 +40,8 @@ class OpStats:
     """The rows that each worker may have in flight."""
     retries: int = 0
     """Calls that failed and were made again."""
+    cache_hits: int = 0
+    """Images that came from AutoTune's cache, and so were not decoded."""
 
 
 @dataclass(frozen=True)
@@ -71,6 +73,8 @@ class Stats:
     """How long the trainer has waited for them."""
     bad_rows: tuple[BadRow, ...] = ()
     """Each once, in the order found; the first 10,000 are kept."""
+    cache_bytes: int = 0
+    """The memory in which AutoTune keeps decoded images."""
 
     def as_flat_dict(self, prefix: str = "mdpipe/") -> dict[str, float]:
         """Every figure under one key, for TensorBoard or any logger.
@@ -102,13 +106,15 @@ class Stats:
             columns["concurrency"] = lambda op: op.concurrency
         if any(op.retries for op in self.ops):
             columns["retries"] = lambda op: f"{op.retries:,}"
+        if any(op.cache_hits for op in self.ops):
+            columns["cache hits"] = lambda op: f"{op.cache_hits:,}"
         return [list(columns), *([str(cell(op)) for cell in columns.values()] for op in self.ops)]
 
     def _summary(self) -> str:
         return (
             f"bottleneck: {self.bottleneck or 'not known yet'}; steps: {self.steps:,}; "
             f"waited: {self.wait_s:,.2f} s; bad rows: {len(self.bad_rows):,}"
-        )
+        ) + (f"; cached images: {show_bytes(self.cache_bytes)}" if self.cache_bytes else "")
 
     def __str__(self) -> str:
         return f"{text_table(self._table())}\n{self._summary()}"

@@ -46,6 +46,14 @@ class OpWindow:
     functions: tuple[str, ...] = ()  # the parts of its work; none unless it can take `concurrency`
     function_s: tuple[float, ...] = ()  # the time in each, on a sample of rows: only their ratios count
     includes: tuple[str, ...] = ()  # remote ops that have no pool, and run inside this one
+    distinct_rows: int = 0  # that its passes choose from; 0 until that is known
+    passes: int = 0  # that it has begun
+    more_passes: bool = False  # another is known to follow
+    decoded: int = 0  # images that the tuner's cache could hold, and did not
+    decode_s: float = 0.0  # their CPU time
+    decoded_bytes: int = 0  # the memory that they would take
+    cache_hits: int = 0  # images that it did hold
+    hit_s: float = 0.0
 
     @property
     def in_flight(self) -> int:
@@ -70,6 +78,8 @@ class Window:
     device_capacity: int = 1
     device_empty_s: float = 0.0
     tuning_cpu_s: float = 0.0  # the part of supervisor_cpu_s spent on sampling and deciding
+    cache_bytes: int = 0  # of decoded images, at the window's end
+    cache_room_bytes: int = 0  # the most that they may take
 
 
 @dataclass(frozen=True)
@@ -97,6 +107,7 @@ class Verdict:
 _OP_TOTALS = (
     *("rows", "rows_taken", "chunks", "busy_s", "cpu_s", "output_bytes", "calls", "in_flight_s", "retries"),
     *("cold_chunks", "cold_rows", "cold_busy_s", "cold_cpu_s"),
+    *("decoded", "decode_s", "decoded_bytes", "cache_hits", "hit_s"),
 )
 _TOTALS = (
     "duration_s",

@@ -55,6 +55,7 @@ class PlanNode:
     functions: tuple[str, ...] = ()  # the names of the parts of its work that are timed apart
     align: int = 1  # the size of the batch that its rows will join
     rows_per_step: float | None = None
+    distinct_rows: int = 0  # that all passes choose from, where the sources tell
     buffer: BufferInfo | None = None
     may_share: bool = False  # it is on a branch, and its first worker may share a process with other ops'
     remote: bool = False  # its workers are on the plan's cluster
@@ -87,5 +88,6 @@ class Plan:
     epochs: int | None
     captions: tuple[str, ...] = ()  # what each stage was given, for a profile
     quiet: bool = False  # it only answers a question about the dataset, and no profile shows it
+    cached_images: tuple[int, int] = (0, 0)  # the bytes and images that a saved AutoTune result kept
     cluster: Any = None  # the `_runtime.cluster.Cluster` of its remote nodes
     stores: tuple[Any, ...] = ()  # the `_store.file.MemoryFile` of each cache, which the budget counts

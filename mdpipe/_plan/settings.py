@@ -27,6 +27,7 @@ class Settings:
     autotune_implied: bool = False  # it is on only because some argument is "auto"
     from_loader: bool = False  # it serves a DataLoader, whose user knows other names for things
     autotune_prefix: str | None = None
+    autotune_cache: int | None = None  # bytes; None: whatever the memory budget leaves
     autotune_interval_ms: int = 100
     monitor_interval_ms: int = 1000
     policy: str = "model"

@@ -10,6 +10,7 @@ from types import UnionType
 from typing import Any, get_args, get_origin, get_type_hints
 
 from mdpipe._report.profile import PipelineProfile, Profile
+from mdpipe._tune.actions import CACHE
 
 FORMAT = "mdpipe-profile"
 VERSION = 2
@@ -114,7 +115,7 @@ def _check(pipeline: PipelineProfile, where: str) -> None:
         raise ValueError(f"{where} has advice for other ops than its captions")
     if not all(decision.op in names for decision in pipeline.decisions):
         raise ValueError(f"{where} has a decision on an op that it lacks")
-    sizes = [each.new for each in pipeline.decisions]
+    sizes = [each.new for each in pipeline.decisions if each.setting != CACHE or each.new < 0]
     sizes += [size for _, *advised in (verdict.advice if verdict else ()) for size in advised]
     if min(sizes, default=1) < 1:
         raise ValueError(f"{where} has a decision or advice with a size below 1")

@@ -12,6 +12,7 @@ from mdpipe._metrics.window import Budget
 from mdpipe._runtime import ranks
 
 MEMORY_SHARE = 0.5  # the rest is the trainer's, with the batches that it holds
+_KEPT_FREE = 0.1
 _PROCESSES_PER_CORE = 16
 _LEAST_PROCESS_CEILING = 256  # pools that only wait need many workers even on a small machine
 _RESERVED_DESCRIPTORS = 64
@@ -39,8 +40,7 @@ def detect(
     tasks = _soft_limit(resource.RLIMIT_NPROC) / 2  # it counts all of the user's threads
     for name, folder in groups:
         if name in ("", "memory"):
-            files = ("memory.limit_in_bytes",) if name else ("memory.max", "memory.high")
-            memory = min(memory, *(_number(folder, file) for file in files))
+            memory = min(memory, _memory_limit(name, folder))
         if name in ("", "pids") and (limit := _number(folder, "pids.max")) < math.inf:
             tasks = min(tasks, (limit - _number(folder, "pids.current", 0.0)) * 0.75)
     own_cores = share if cpu_budget is None else min(cpu_budget, cores)
@@ -52,6 +52,29 @@ def detect(
     )
     strict = cpu_budget is not None and cpu_budget < cores
     return Budget(float(own_cores), int(own_memory), max(1, int(processes)), strict_cores=strict)
+
+
+def spare_bytes(root: str = "/") -> int:
+    """The memory that can be taken and still leave a tenth of the host, and of each cgroup, free.
+
+    Files' pages count as free. It is negative when less than that is left.
+    """
+    import psutil
+
+    host = psutil.virtual_memory()
+    spare = host.available - _KEPT_FREE * host.total
+    for name, folder in _cgroups(root):
+        if name in ("", "memory") and (limit := _memory_limit(name, folder)) < host.total:
+            used = _number(folder, "memory.usage_in_bytes" if name else "memory.current", 0.0)
+            pattern = rf"^{'total_' * bool(name)}(?:in)?active_file (\d+)$"
+            files = sum(map(int, re.findall(pattern, _read(folder, "memory.stat"), re.MULTILINE)))
+            spare = min(spare, limit * (1 - _KEPT_FREE) - used + files)
+    return int(spare)
+
+
+def _memory_limit(controller: str, folder: str) -> float:
+    files = ("memory.limit_in_bytes",) if controller else ("memory.max", "memory.high")
+    return min(_number(folder, file) for file in files)
 
 
 def mappable_bytes() -> float:

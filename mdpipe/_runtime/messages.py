@@ -103,6 +103,7 @@ class Tuned(NamedTuple):
     ops: tuple[OpWindow, ...]
     budget: Budget
     steps: int
+    cached_images: tuple[int, int] = (0, 0)  # their bytes and their number
 
 
 class Report(NamedTuple):

@@ -22,6 +22,27 @@ DONE = -2  # this unit is finished
 FINAL = -3  # the whole pass is finished
 
 
+class CacheGrant(NamedTuple):
+    """A task's use of the tuner's cache of decoded images."""
+
+    buckets: int
+    end: int  # what lies beyond is not to be read
+    start: int  # of the task's own space
+    room: int  # the bytes that it may write there
+
+
+class DecodeTotals(NamedTuple):
+    """Of a task that decodes images. Times are CPU time."""
+
+    decoded: int
+    decode_s: float
+    decoded_bytes: int  # that keeping them would take
+    hits: int
+    hit_s: float
+    stored_bytes: int
+    store_s: float
+
+
 class TaskSpec(NamedTuple):
     seed: int
     pass_id: PassId
@@ -35,6 +56,7 @@ class TaskSpec(NamedTuple):
     row_by_row: bool = False  # this task has killed a worker before, and the row at fault must be found
     poison: dict[int, str] | None = None  # keys of rows to fail unrun, with the cause
     concurrency: int = 1  # the rows to have in flight
+    cache: CacheGrant | None = None
 
     @property
     def units(self) -> Sequence[int]:
@@ -74,3 +96,4 @@ class TaskResult(NamedTuple):
     function_s: tuple[
         float, ...
     ] = ()  # the time in each of `PlanNode.functions`, on the rows that were timed
+    decoding: DecodeTotals | None = None

@@ -72,7 +72,7 @@ class Mappings:
     """
 
     def __init__(self, fd: int, error: Callable[[str], Exception] = OSError) -> None:
-        self._fd = fd
+        self.fd = fd
         self._error = error
         self._new_bytes = self._chunks = 0  # since the last sweep
         self._views: dict[Extent, tuple[Memory, Memory, _Pages]] = {}
@@ -84,11 +84,11 @@ class Mappings:
         if self._new_bytes >= _SWEEP_EVERY_BYTES:
             self._sweep()
         try:
-            pages = _Pages(self._fd, extent)
+            pages = _Pages(self.fd, extent)
         except OSError:
             self._views.clear()  # those in use stay mapped, by the arrays that use them
             try:
-                pages = _Pages(self._fd, extent)
+                pages = _Pages(self.fd, extent)
             except OSError as error:
                 raise self._error(f"{error.strerror}; {address_space_advice()}") from None
         writable = np.asarray(pages)
@@ -100,7 +100,7 @@ class Mappings:
     def _sweep(self) -> None:
         self._new_bytes = self._chunks = 0
         for extent in list(self._views):
-            if is_punched(self._fd, *extent):
+            if is_punched(self.fd, *extent):
                 self._views.pop(extent, None)
 
     def count_chunk(self) -> None:

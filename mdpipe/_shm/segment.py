@@ -23,6 +23,8 @@ ROW_KEY, ROW_INDEX, QUEUED = range(3)  # the fields of a worker's cell; for the 
 WAITED_NS, WAITING_SINCE_NS, STEPS = range(3)  # the fields of the trainer's
 REVOKED = 3  # its fourth, which the supervisor writes: a generation whose deliveries it has taken back
 STATUS_TABLE_BYTES = CELL_BYTES * CELLS
+CACHE_OFFSET = 1 << 46  # far past any slot: the tuner's cache of decoded images, where there is one
+BUCKET_BYTES = 64  # in that cache's table
 
 libc = ctypes.CDLL(None, use_errno=True)
 # Not os.memfd_create: a Python that was built against an old libc, such as conda-forge's, lacks it.
@@ -77,6 +79,12 @@ def punch(fd: int, offset: int, size: int) -> None:
             fcntl.fcntl(fd, _F_PUNCHHOLE, struct.pack("IIqq", 0, 0, offset, size))
         except OSError:
             pass
+
+
+def drop_cache(fd: int) -> None:
+    """A batch that outlives its pipeline keeps the file, and must not keep the cache."""
+    if os.fstat(fd).st_size > CACHE_OFFSET:
+        os.ftruncate(fd, CACHE_OFFSET)
 
 
 def is_punched(fd: int, offset: int, size: int) -> bool:

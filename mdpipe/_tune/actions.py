@@ -6,10 +6,11 @@ import math
 from dataclasses import dataclass
 from typing import Final, Literal, NamedTuple
 
-Setting = Literal["num_parallel_workers", "prefetch_size", "concurrency"]
+Setting = Literal["num_parallel_workers", "prefetch_size", "concurrency", "cache_bytes"]
 WORKERS: Final = "num_parallel_workers"
 DEPTH: Final = "prefetch_size"
 CONCURRENCY: Final = "concurrency"
+CACHE: Final = "cache_bytes"  # of a whole pipeline; an action on it names the op that decodes the most
 MAX_DEPTH = 128
 MAX_CONCURRENCY = 1024  # that a tuner gives a worker
 

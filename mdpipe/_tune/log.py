@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
-from logging import INFO
+from logging import INFO, WARNING
 
 from mdpipe._metrics.window import OpWindow, Window
 from mdpipe._tune import findings, gauges
-from mdpipe._tune.actions import CONCURRENCY, DEPTH, WORKERS, Action, Line
+from mdpipe._tune.actions import CACHE, CONCURRENCY, DEPTH, WORKERS, Action, Line
 from mdpipe._tune.voice import Voice, loader_arguments, prefetch_factor
 
 
@@ -52,6 +52,11 @@ def change_lines(actions: Sequence[Action], ops: Sequence[OpWindow], level: int,
     """`ops` have the settings from before the actions."""
     lines = []
     for action in actions:
+        if action.setting == CACHE:
+            sizes = f"old value {gauges.show_bytes(action.old)}, new value {gauges.show_bytes(action.new)}"
+            text = f"{action.op} cache of decoded images: {sizes}: {action.reason}"
+            lines.append(Line(WARNING if action.new > action.old else INFO, text))
+            continue
         setting, old, new = _for_loader(action, actions, ops) if voice.loader else _as_given(action)
         lines.append(Line(level, f"{action.op} {setting}: old value {old}, new value {new}: {action.reason}"))
     return lines

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from mdpipe._metrics.window import Budget, OpWindow, Window
 from mdpipe._tune import explain, findings, log, sizing
-from mdpipe._tune.actions import Action, Key, Line
+from mdpipe._tune.actions import CACHE, Action, Key, Line
 from mdpipe._tune.costs import Costs
 from mdpipe._tune.diagnosis import diagnose
 from mdpipe._tune.sizing import Bound
@@ -49,7 +49,8 @@ class Narrator:
         costs, starved = now.costs, now.bottleneck == "data"
         gives_back = not starved if self._policy == "classic" else now.giving_back
         # A shortage is news when it is first seen or acted on; after that the pipeline is steady.
-        level = WARNING if (actions and not gives_back) or (starved and not self._warned) else INFO
+        acts = any(action.setting != CACHE or action.new > action.old for action in actions)
+        level = WARNING if (acts and not gives_back) or (starved and not self._warned) else INFO
         if starved:
             self._warned = True
             judged = costs.window if costs and self._policy == "model" and not epoch.epoch_end else epoch

@@ -15,7 +15,7 @@ from mdpipe._metrics.window import Budget, OpWindow
 from mdpipe._tune import gauges, log
 from mdpipe._tune.actions import MAX_CONCURRENCY, MAX_DEPTH
 
-VERSION = 2  # version 1 lacks "tuned_concurrency"
+VERSION = 2  # version 1 lacks "tuned_concurrency" and "image_cache"
 MAX_FILE_BYTES = 4 * 2**20
 MAX_PIPELINES = 16
 _MAX_SETTING = 2**31 - 1
@@ -42,6 +42,7 @@ class SavedPipeline:
     ops: tuple[SavedOp, ...]  # sources first
     cores: float  # the budget that it was tuned for
     identity: str
+    cached_images: tuple[int, int] = (0, 0)  # their bytes and their number
 
     def fit(self, budget: Budget) -> dict[str, SavedOp]:
         """The settings by op name, cut to `budget`. Fewer cores cut only the ops that compute."""
@@ -80,7 +81,9 @@ class Saved:
         return next((each for each in alike if each.identity == wanted), alike[0])
 
 
-def render(tree: Tree, ops: Sequence[OpWindow], budget: Budget, steps: int = 0) -> dict[str, Any]:
+def render(
+    tree: Tree, ops: Sequence[OpWindow], budget: Budget, steps: int = 0, cached: tuple[int, int] = (0, 0)
+) -> dict[str, Any]:
     """The document for one pipeline, which delivered `steps` batches."""
     return {
         "version": VERSION,
@@ -88,6 +91,7 @@ def render(tree: Tree, ops: Sequence[OpWindow], budget: Budget, steps: int = 0) 
         "summary": log.summary(ops),
         "cores": budget.cores,
         "steps": steps,
+        **({"image_cache": {"max_bytes": cached[0], "images": cached[1]}} if cached[0] else {}),
         "tree": _filled(tree, {op.name: op for op in ops}),
     }
 
@@ -99,7 +103,7 @@ def combine(documents: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
     """
     latest = {identity(document["tree"]): document for document in documents}
     main, *others = sorted(latest.values(), key=lambda document: -document["steps"])[:MAX_PIPELINES]
-    rest = [{key: other[key] for key in ("summary", "cores", "steps", "tree")} for other in others]
+    rest = [{key: other[key] for key in other if key not in ("version", "remark")} for other in others]
     return {**main, "other_pipelines": rest} if rest else dict(main)
 
 
@@ -161,9 +165,11 @@ def _pipeline(document: Any) -> SavedPipeline:
     ops = tuple(_ops(document["tree"]))
     if not ops:
         raise ValueError("its tree names no op")
-    return SavedPipeline(
-        ops, _number(document, "cores", "the file", _MAX_SETTING), identity(document["tree"])
-    )
+    if not isinstance(cache := document.get("image_cache", {}), dict):
+        raise ValueError('"image_cache" is not an object')
+    nbytes, images = (int(_number(cache, key, '"image_cache"', 2**62)) for key in ("max_bytes", "images"))
+    cores = _number(document, "cores", "the file", _MAX_SETTING)
+    return SavedPipeline(ops, cores, identity(document["tree"]), (nbytes, images))
 
 
 def _ops(node: Any) -> Iterator[SavedOp]:

@@ -6,7 +6,7 @@ import math
 from dataclasses import replace
 
 from mdpipe._metrics.window import Budget, OpWindow, Verdict, Window, merge
-from mdpipe._tune import classic, explain, gauges, model, sizing
+from mdpipe._tune import caching, classic, explain, gauges, model, sizing
 from mdpipe._tune.actions import CONCURRENCY, DEPTH, WORKERS, Action, Key, Line
 from mdpipe._tune.costs import Costs, measure
 from mdpipe._tune.evidence import settings_of
@@ -19,7 +19,15 @@ _DEMAND_EVERY_S = 0.5
 class Tuner:
     """Feeds windows to a policy and words its decisions. When not enabled it only observes."""
 
-    def __init__(self, policy: str, cadence: str, enabled: bool, voice: Voice | None = None) -> None:
+    def __init__(
+        self,
+        policy: str,
+        cadence: str,
+        enabled: bool,
+        voice: Voice | None = None,
+        cached: caching.Wish | None = None,
+    ) -> None:
+        self._cache = caching.CacheState(cached or caching.Wish())
         self._narrator = Narrator(policy, cadence, voice or Voice())
         self._policy, self._cadence, self._enabled = policy, cadence, enabled
         self._classic = classic.ClassicState()
@@ -57,6 +65,15 @@ class Tuner:
         run = self._model.evidence.run
         return run.steps if run else 0
 
+    @property
+    def cache_wish(self) -> caching.Wish:
+        return self._cache.wish
+
+    @property
+    def cached_images(self) -> tuple[int, int]:
+        """The bytes and the number of images to start another run with."""
+        return self._cache.wish.nbytes, self._cache.wish.images
+
     def start(self) -> list[Line]:
         return self._narrator.started() if self._enabled else []
 
@@ -74,7 +91,12 @@ class Tuner:
             actions = cuts or actions
             self._model = model.moved(self._model, actions)
         else:
+            before = self._model.costs
             self._model, actions = model.decide(self._model, window, budget)
+            if (run := self._model.evidence.run) and (run.cache_room_bytes or self._cache.wish.nbytes):
+                costs = None if self._model.costs is before else self._model.costs
+                self._cache, changes = caching.decide(self._cache, run, costs, budget)
+                actions = actions + changes
         return actions, self._lines(epoch, actions)
 
     def fit(self, budget: Budget) -> tuple[list[Action], list[Line]]:

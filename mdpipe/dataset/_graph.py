@@ -10,6 +10,7 @@ from functools import cached_property
 from typing import Any
 
 from mdpipe._ops.buffered import BufferedOp
+from mdpipe._ops.indexed_source import IndexedOp
 from mdpipe._ops.op import Op
 from mdpipe._plan.plan import Calls, Plan, PlanNode, PoolSize, RngId
 from mdpipe._plan.settings import Settings
@@ -66,6 +67,7 @@ def make_plan(root: Node, settings: Settings, epochs: int | None) -> tuple[Plan,
         placed = PlanNode(
             node.label, traits, inputs, seen["nodes"], rng_id=rng_id, remote=node.cluster is not None
         )
+        placed = replace(placed, distinct_rows=_distinct_rows(node, inputs))
         seen["nodes"] += 1
         if not traits.pooled:
             return placed
@@ -94,6 +96,20 @@ def make_plan(root: Node, settings: Settings, epochs: int | None) -> tuple[Plan,
     return Plan(
         numbered, tuple(node for node in numbered.walk() if node.traits.pooled), settings, epochs
     ), ops
+
+
+def _distinct_rows(node: Node, inputs: tuple[PlanNode, ...]) -> int:
+    """0 where only a run can tell."""
+    if isinstance(op := node.op, IndexedOp):
+        chosen = op.selection
+        if chosen is None or (op.draws_order() and chosen.num_samples):
+            return op.size
+        # A rank gets other rows in each shuffled epoch.
+        return min(op.size, chosen.length * (chosen.num_shards if op.draws_order() else 1))
+    counts = [child.distinct_rows for child in inputs]
+    if not counts or not all(counts) or (node.traits.pooled and node.traits.rows_in(len(counts)) != 1):
+        return 0
+    return min(counts) if node.traits.pooled else sum(counts)
 
 
 def _needs_no_process(node: Node) -> bool:

@@ -42,7 +42,8 @@ def start(
         if clusters := [node.cluster for node in root.walk() if node.cluster is not None]:
             plan, ops = clusters[0].place(plan, ops, clusters[1:])
         plan = replace(plan, captions=_display.stage_captions(root, plan), quiet=quiet)
-        backend = LocalBackend(plan, ops, *_tuning(root, plan))
+        plan, sizes, finished = _tuning(root, plan)
+        backend = LocalBackend(plan, ops, sizes, finished)
     samplers = {number: node.sampler for number, node in enumerate(root.walk()) if node.sampler}
     return Run(plan, backend, UserSamplers(samplers), seed, lookahead)
 
@@ -55,14 +56,14 @@ def _given_sizes_pinned(node: Node) -> Node:
     return replace(node, inputs=tuple(map(_given_sizes_pinned, node.inputs)), pool=pool)
 
 
-def _tuning(root: Node, plan: Plan) -> tuple[Sizes, Callable[[Tuned], None] | None]:
-    """The sizes to start from, and what saves the result."""
+def _tuning(root: Node, plan: Plan) -> tuple[Plan, Sizes, Callable[[Tuned], None] | None]:
+    """The cache and sizes to start from, and what saves the result."""
     loaded = None if plan.quiet else config._loaded
     saves = plan.settings.autotune and plan.settings.autotune_prefix is not None
     if loaded is None and not saves:
-        return {}, None
+        return plan, {}, None
     from mdpipe.dataset import _tuned
 
     tree = _tree.describe(root, plan.root)
-    sizes = {} if loaded is None else _tuned.loaded_sizes(loaded, plan, tree)
-    return sizes, partial(_tuned.save, plan.settings, tree) if saves else None
+    plan, sizes = (plan, {}) if loaded is None else _tuned.starting_from(loaded, plan, tree)
+    return plan, sizes, partial(_tuned.save, plan.settings, tree) if saves else None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from dataclasses import replace
 from logging import INFO, WARNING
 from typing import Any
 
@@ -17,12 +18,12 @@ from mdpipe._util.files import write_atomically
 _results: dict[str, dict[str, Any]] = {}  # by path, then by pipeline: a file holds all of the process's
 
 
-def loaded_sizes(loaded: saved.Saved, plan: Plan, tree: dict[str, Any]) -> Sizes:
+def starting_from(loaded: saved.Saved, plan: Plan, tree: dict[str, Any]) -> tuple[Plan, Sizes]:
     try:
         found = loaded.match([node.name for node in plan.stages], tree)
     except ValueError as error:
         log(WARNING, f"{error}; it starts from its own settings")
-        return {}
+        return plan, {}
     settings = plan.settings
     fitted = found.fit(limits.detect(settings.cpu_budget, settings.memory_budget, settings.local_ranks))
     sizes: Sizes = {}
@@ -33,7 +34,7 @@ def loaded_sizes(loaded: saved.Saved, plan: Plan, tree: dict[str, Any]) -> Sizes
         sizes[node.name] = workers, min(op.depth, MAX_DEPTH), concurrency
     cut = ", fitted to this machine's budget" if tuple(fitted.values()) != found.ops else ""
     log(INFO, f"Starting from the AutoTune result {loaded.path}{cut}")
-    return sizes
+    return replace(plan, cached_images=found.cached_images), sizes
 
 
 def save(settings: Settings, tree: dict[str, Any], tuned: Tuned) -> None:

@@ -1,8 +1,8 @@
 """Holding all of a trainer's pipelines to the memory budget, whether or not they are tuned.
 
 Rings keep to their part of it by themselves. When processes grow past the rest, memory is taken back in this
-order: free slots, the prefetched rows of idle pipelines, their processes, and workers of the running
-pipeline. If that is not enough, one warning says what holds the memory.
+order: the tuner's caches, free slots, the prefetched rows of idle pipelines, their processes, and workers of
+the running pipeline. If that is not enough, one warning says what holds the memory.
 """
 
 from __future__ import annotations
@@ -11,6 +11,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
+from mdpipe._runtime import limits
 from mdpipe._runtime.supervisor.dispatch import Dispatcher
 from mdpipe._runtime.supervisor.memory import Meter, own_bytes
 from mdpipe._runtime.supervisor.pool import Pool
@@ -20,6 +21,7 @@ _TOLERANCE = 1.1  # beyond this, busy workers are not waited for, and the budget
 _GROWTH_BYTES_PER_S = 4 << 30  # about as fast as a few cores fill fresh pages
 _PAUSES_S = 0.015, 0.1  # between two checks, at the least and the most
 _EXACT_EVERY_S = 0.5
+_CACHE_FILL = 0.95  # of the budget, with all else
 _MIB = 1 << 20
 
 
@@ -38,6 +40,8 @@ class Member(Protocol):
     def dispatcher(self) -> Dispatcher: ...
     @property
     def budget_bytes(self) -> int: ...
+    @property
+    def local_ranks(self) -> int: ...
     def measure(self, now: float, exact: bool = False) -> None: ...
     def is_idle(self, now: float) -> bool: ...
     def can_rewind(self) -> bool: ...
@@ -55,7 +59,8 @@ class MemoryGuard:
     def __init__(self, pipelines: Sequence[Member]) -> None:
         self._pipelines = pipelines
         self._own_bytes = 0
-        self._exact_at = 0.0
+        self._exact_at = self._host_read_at = 0.0
+        self._host_bytes = 0  # what the host's free memory allows the tuner's caches in all
         self._cuts: dict[str, str] = {}  # in words, by op
         self._advised: set[str] = set()  # a second pipeline with the same trouble draws no second warning
         self._said_tight = False
@@ -80,6 +85,7 @@ class MemoryGuard:
         for each in self._live():
             if each is running or each.now > each.meter.measured:
                 each.measure(now)
+        self._fit_caches(running, now)
         pause_s = _EXACT_EVERY_S * (10 if running.over_budget else 1)
         if self._used_bytes() > budget and now >= self._exact_at + pause_s:
             self._exact_at = now
@@ -93,6 +99,20 @@ class MemoryGuard:
             return _PAUSES_S[1]
         room_s = (1.2 * budget - self._used_bytes()) / _GROWTH_BYTES_PER_S
         return min(max(room_s, _PAUSES_S[0]), _PAUSES_S[1])
+
+    def _fit_caches(self, running: Member, now: float) -> None:
+        """Decoded images get what is left once every ring is full. The longest unread pipeline's go first."""
+        live = sorted(self._live(), key=lambda each: each.read_at)
+        caches = [each.dispatcher.images for each in live if each.dispatcher.images.has_use]
+        if not caches:
+            return
+        if now >= self._host_read_at + _EXACT_EVERY_S:
+            self._host_read_at, spare = now, limits.spare_bytes()
+            self._host_bytes = sum(each.nbytes for each in caches) + spare // running.local_ranks
+        # These figures leave the caches out.
+        left = _CACHE_FILL * running.budget_bytes - self._used_bytes() - sum(map(_unfilled_bytes, live))
+        for cache in caches:
+            cache.fit(int(min(left, self._host_bytes)) - sum(each.nbytes for each in caches))
 
     def _take_back(self, running: Member, now: float) -> None:
         budget, live = running.budget_bytes, self._live()
@@ -199,6 +219,13 @@ class _Holder(NamedTuple):
 
 def _held_bytes(pipeline: Member) -> int:
     return pipeline.meter.nbytes + pipeline.dispatcher.ledger.nbytes
+
+
+def _unfilled_bytes(pipeline: Member) -> int:
+    """What its rings may still take."""
+    pools = pipeline.dispatcher.pools
+    full = sum([pool.chunker.slot_bytes * (pool.stage.depth + pool.size) for pool in pools])
+    return max(0, full - pipeline.dispatcher.ledger.nbytes)
 
 
 def _holder(alike: list[Pool], pools: list[Pool]) -> _Holder:

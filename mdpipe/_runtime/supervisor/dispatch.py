@@ -9,13 +9,15 @@ from mdpipe._plan.plan import Plan
 from mdpipe._runtime import messages
 from mdpipe._runtime.messages import RemoteChunk
 from mdpipe._runtime.supervisor.chunking import chunk_ceiling
+from mdpipe._runtime.supervisor.image_cache import ImageCache
 from mdpipe._runtime.supervisor.ledger import Extent, Ledger, slot_size
 from mdpipe._runtime.supervisor.loop import Loop
+from mdpipe._runtime.supervisor.passes import Passes
 from mdpipe._runtime.supervisor.pool import Pool, Worker
 from mdpipe._schedule.op_run import Chunk
 from mdpipe._schedule.scheduler import Scheduler
 from mdpipe._schedule.stage import Task
-from mdpipe._schedule.task import TaskResult
+from mdpipe._schedule.task import DecodeTotals, TaskResult
 
 
 class Dispatcher:
@@ -25,7 +27,9 @@ class Dispatcher:
         self.ledger = ledger = Ledger(segment_fd, len(plan.stages), plan.settings.portable)
         self.scheduler = Scheduler(plan, self._free)
         self.let_go: Callable[[RemoteChunk], None] = lambda held: None
-        self.pools = [Pool(stage, ring) for stage, ring in zip(self.scheduler.stages, ledger.rings)]
+        stages = zip(self.scheduler.stages, ledger.rings)
+        self.pools = [Pool(stage, ring, Passes(plan, stage.node)) for stage, ring in stages]
+        self.images = ImageCache(segment_fd, plan.settings)
         self.running = 0  # tasks that workers have
         self.waiting: list[Worker] = []  # for a slot
         self.prefetch_off = False  # prefetch nothing: the budget has proved too tight for it
@@ -87,7 +91,8 @@ class Dispatcher:
         worker.task, worker.since, worker.warnings = task, now, 0
         worker.slots = [] if slot is None else [slot]
         self.running += 1
-        self._loop.post(worker.channel, task.spec(slot))
+        spec, grant = task.spec(slot), self.images.grant(worker)
+        self._loop.post(worker.channel, spec if grant is None else spec._replace(cache=grant))
         return True
 
     def ask(self, worker: Worker, nbytes: int) -> None:
@@ -134,7 +139,8 @@ class Dispatcher:
             self.ledger.hold(slots)  # before the input lets go of columns that travel on by reference
             rows += chunk_rows
             nbytes += chunk_bytes
-        self.clear(worker)
+        self.clear(worker, result.decoding)
+        pool.passes.count(task.run.pass_id, rows)
         pool.counters.count(result, rows, cold=not worker.chunks)
         if worker.chunks or not pool.chunker.slot_bytes:
             units = rows if pool.node.traits.holds_rows else result.units
@@ -148,10 +154,11 @@ class Dispatcher:
         if worker.channel is not None:
             pool.idle.append(worker)
 
-    def clear(self, worker: Worker) -> Task | None:
+    def clear(self, worker: Worker, decoding: DecodeTotals | None = None) -> Task | None:
         """Take back a worker's task and slots. It must have answered, or be dead."""
         task, worker.task = worker.task, None
         self.running -= task is not None
+        self.images.settle(worker, decoding)
         self.ledger.release(worker.slots)
         worker.slots = []
         if worker.needs_bytes:

@@ -125,6 +125,9 @@ class Monitor:
             slot_bytes=pool.chunker.slot_bytes,
             ring_bytes=pool.ring.nbytes,
             worker_bytes=pool.worker_bytes,
+            distinct_rows=pool.passes.rows,
+            passes=pool.passes.begun,
+            more_passes=pool.passes.more_to_come,
             starting=max(0, pool.size - sum(worker.ready for worker in pool.workers)),
             **change,
         )

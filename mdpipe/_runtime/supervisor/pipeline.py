@@ -203,7 +203,8 @@ class Pipeline:
     def _stats(self) -> Stats:
         steps, wait_s, _ = self._monitor.trainer(self.now)
         ops = tuple(self.tuning.op_stats(pool) for pool in self._dispatcher.pools)
-        return Stats(ops, os.getpid(), self._ledger.nbytes, self.tuning.bottleneck(), steps, wait_s)
+        found = ops, os.getpid(), self._ledger.nbytes, self.tuning.bottleneck(), steps, wait_s
+        return Stats(*found, cache_bytes=self._dispatcher.images.nbytes)
 
     def _finish(self) -> messages.Report:
         self.tuning.sample(self.now, self._epoch, last=True)
@@ -238,6 +239,10 @@ class Pipeline:
     @property
     def budget_bytes(self) -> int:
         return self.tuning.total.memory_bytes
+
+    @property
+    def local_ranks(self) -> int:
+        return self._plan.settings.local_ranks
 
     def measure(self, now: float, exact: bool = False) -> None:
         self.meter.measure(self._workers.by_cell.values(), self._workers.live_template_pid, now, exact)
@@ -453,5 +458,6 @@ class Pipeline:
         self._loop.remove(self._trainer)
         self._took(self._deliveries, [])  # the trainer may hold these, and not have said so
         self._ledger.punch_unleased()
+        self._dispatcher.images.close()
         for fd in self._files:
             os.close(fd)

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from mdpipe._runtime.channel import Channel
 from mdpipe._runtime.supervisor.chunking import Chunker
 from mdpipe._runtime.supervisor.ledger import Extent, Ring
+from mdpipe._runtime.supervisor.passes import Passes
 from mdpipe._schedule.stage import Stage, Task
 from mdpipe._schedule.task import TaskResult
 
@@ -71,6 +72,11 @@ class Counters:
     calls: int = 0
     in_flight_s: float = 0.0
     retries: int = 0
+    decoded: int = 0
+    decode_s: float = 0.0
+    decoded_bytes: int = 0
+    cache_hits: int = 0
+    hit_s: float = 0.0
     ready_s: float = 0.0  # the ring's occupancy, integrated over time
 
     def count(self, result: TaskResult, rows: int, cold: bool) -> None:
@@ -85,6 +91,12 @@ class Counters:
             self.calls += result.calls.calls
             self.in_flight_s += result.calls.in_flight_s
             self.retries += result.calls.retries
+        if (images := result.decoding) is not None:
+            self.decoded += images.decoded
+            self.decode_s += images.decode_s
+            self.decoded_bytes += images.decoded_bytes
+            self.cache_hits += images.hits
+            self.hit_s += images.hit_s
         if cold:
             self.cold_chunks += 1
             self.cold_rows += rows
@@ -93,10 +105,11 @@ class Counters:
 
 
 class Pool:
-    def __init__(self, stage: Stage, ring: Ring) -> None:
+    def __init__(self, stage: Stage, ring: Ring, passes: Passes) -> None:
         self.stage = stage
         self.node = stage.node
         self.ring = ring
+        self.passes = passes
         self.size = stage.node.pool.workers or 1  # what it should be
         self.workers: list[Worker] = []  # those that are starting, idle or busy
         self.idle: list[Worker] = []  # the warmest last

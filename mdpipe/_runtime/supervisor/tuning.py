@@ -17,7 +17,8 @@ from mdpipe._runtime import limits, messages
 from mdpipe._runtime.supervisor.dispatch import Dispatcher
 from mdpipe._runtime.supervisor.monitor import Monitor
 from mdpipe._runtime.supervisor.pool import Pool
-from mdpipe._tune.actions import CONCURRENCY, DEPTH, WORKERS, Action, Line
+from mdpipe._tune.actions import CACHE, CONCURRENCY, DEPTH, WORKERS, Action, Line
+from mdpipe._tune.caching import Wish
 from mdpipe._tune.narration import Voice
 from mdpipe._tune.sharing import Demand, share
 from mdpipe._tune.tuner import Tuner
@@ -41,7 +42,8 @@ class Tuning:
     ) -> None:
         settings = plan.settings
         voice = Voice(settings.autotune_implied, settings.from_loader, plan.cluster and plan.cluster.name)
-        self._tuner = Tuner(settings.policy, settings.cadence, settings.autotune, voice)
+        cached = Wish(*plan.cached_images) if dispatcher.images.allowed else Wish()
+        self._tuner = Tuner(settings.policy, settings.cadence, settings.autotune, voice, cached)
         self._failure = ""  # why the tuning has ended
         self.total = limits.detect(
             settings.cpu_budget, settings.memory_budget, settings.local_ranks, host_cores=settings.host_cores
@@ -94,6 +96,8 @@ class Tuning:
     def sample(self, now: float, epoch: int, epoch_end: bool = False, last: bool = False) -> None:
         began_s = time.process_time()
         window = self._monitor.close_window(now, epoch, epoch_end)
+        if (images := self.dispatcher.images).has_use:
+            window = replace(window, cache_bytes=images.nbytes, cache_room_bytes=images.room_bytes)
         if window.steps or window.trainer_wait_s:
             self._stepped = now
         if self._window is None or window.duration_s >= self.interval_s / 2:
@@ -145,7 +149,8 @@ class Tuning:
     def _apply(self, actions: list[Action], lines: list[Line]) -> None:
         if self.profiled:
             self._unreported += actions
-        for action in actions:
+        self.dispatcher.images.follow(self._tuner.cache_wish)
+        for action in (each for each in actions if each.setting != CACHE):
             values = (
                 action.new if action.setting == each else None for each in (WORKERS, DEPTH, CONCURRENCY)
             )
@@ -157,7 +162,8 @@ class Tuning:
         self._apply([], self._ask(self._tuner.finish, []))
         tuner, budget = self._tuner, self.budget
         return self._ask(
-            lambda: messages.Tuned(tuner.ops, budget, tuner.steps), messages.Tuned((), budget, 0)
+            lambda: messages.Tuned(tuner.ops, budget, tuner.steps, tuner.cached_images),
+            messages.Tuned((), budget, 0),
         )
 
     def op_stats(self, pool: Pool) -> OpStats:
@@ -174,6 +180,7 @@ class Tuning:
             restarts=pool.restarts,
             concurrency=pool.stage.concurrency,
             retries=pool.counters.retries,
+            cache_hits=pool.counters.cache_hits,
             remote=pool.node.remote,
             actors=tuple(worker.place for worker in pool.workers if worker.place is not None),
             includes=tuple(node.name for node in pool.node.includes),

@@ -66,6 +66,7 @@ class Connection:
         link = self._link = launch.SupervisorLink.acquire(self)
         self._supervisor_pid = link.process.pid
         rings = undo.enter_context(closing(segment.create(plan.settings.portable)))
+        undo.callback(segment.drop_cache, rings.fd)
         stacks = undo.enter_context(closing(segment.File("mdpipe-stacks", plan.settings.portable)))
         self._files = rings.fd, stacks.fd
         fcntl.fcntl(stacks.fd, fcntl.F_SETFL, os.O_APPEND)

@@ -249,6 +249,6 @@ class LocalBackend(Backend):
         finally:
             connection.close(at_once=result is None)
             ops = tuple(replace(op, pids=(), actors=(), shared_bytes=0) for op in self._stats.ops)
-            self._stats = replace(self._stats, ops=ops, shared_bytes=0)
+            self._stats = replace(self._stats, ops=ops, shared_bytes=0, cache_bytes=0)
         if result is not None and self._finished is not None:
             self._finished(result)

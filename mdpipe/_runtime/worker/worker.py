@@ -11,6 +11,7 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from mdpipe._kernels import image_cache
 from mdpipe._ops.context import Host, TaskContext, describe, perform
 from mdpipe._ops.op import Op
 from mdpipe._plan.errors import Failure, Fatal
@@ -105,6 +106,7 @@ class TaskRunner:
         view = self._mappings.readable
         writer = SlotWriter(self._mappings.writable, spec.slot, self._ask)
         task = TaskContext(self._host, self._node, spec, writer.allocate)
+        images = image_cache.running.cache = image_cache.ImageCache(self._mappings.fd, spec.cache)
         perform(task, lambda body: open_row_batch(body, view))
         chunks = []
         for row_batch in task.row_batches:
@@ -112,7 +114,8 @@ class TaskRunner:
                 chunks.append(writer.publish(row_batch))
             except (Fatal, OSError, MemoryError) as error:
                 return _refused(task, writer, chunks, row_batch, error)
-        return task.result(chunks, *self._stopwatch.stop(), writer.written_bytes)
+        result = task.result(chunks, *self._stopwatch.stop(), writer.written_bytes)
+        return result._replace(decoding=totals) if (totals := images.totals()) else result
 
 
 def _refuse_breakpoint(*_: Any, **__: Any) -> None:
