@@ -20,7 +20,7 @@ from mdpipe._shm import segment
 
 _REQUIRED = (
     "charset-normalizer", "cloudpickle", "multiprocess", "numpy", "psutil", "pyarrow", "simplejpeg",
-    "threadpoolctl", "tqdm", "xopen",
+    "threadpoolctl", "tqdm", "xopen", "xxhash",
 )  # fmt: skip
 _OPENCV = tuple(f"opencv{part}-python{end}" for part in ("", "-contrib") for end in ("-headless", ""))
 _OPTIONAL = ("pillow", "torch", "torchvision", "jax", "datasets", "ray", "mindspore")

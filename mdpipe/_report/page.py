@@ -15,7 +15,7 @@ from mdpipe._metrics.window import Budget, Window, merge
 from mdpipe._report import drawing, series
 from mdpipe._report.profile import PipelineProfile, Profile
 from mdpipe._tune import explain, findings, gauges
-from mdpipe._tune.actions import CONCURRENCY, DEPTH, WORKERS
+from mdpipe._tune.actions import CACHE, CONCURRENCY, DEPTH, WORKERS
 from mdpipe._tune.costs import Costs, measure
 from mdpipe._tune.voice import Voice, loader_arguments
 
@@ -115,7 +115,7 @@ def _figures(pipeline: PipelineProfile, whole: Window, costs: Costs) -> str:
     budget = pipeline.verdict and pipeline.verdict.budget
     others = "; other programs have the rest" if budget and findings.crowded_out(costs, budget) else ""
     remote = gauges.ratio(sum(op.cpu_s for op in judged.ops if op.remote), judged.duration_s)
-    peak = max(gauges.held_bytes(sample.window) for sample in pipeline.samples)
+    peak = max(gauges.held_bytes(sample.window) + sample.window.cache_bytes for sample in pipeline.samples)
     runs = f", {pipeline.runs:,} runs" * (pipeline.runs > 1)
     figures = [
         ("Step time", _step_time(judged), f"{_step_time(before)} before tuning" if before else ""),
@@ -201,7 +201,7 @@ def _decisions(pipeline: PipelineProfile) -> str:
             str(each.epoch + 1),
             each.op,
             _LOADER_SETTINGS.get(each.setting, each.setting) if pipeline.loader else each.setting,
-            f"{each.old} → {each.new}",
+            " → ".join(map(show_bytes if each.setting == CACHE else str, (each.old, each.new))),
             each.reason,
         )
         for each in pipeline.decisions

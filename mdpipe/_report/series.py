@@ -64,6 +64,8 @@ def charts(whole: Window) -> list[Chart]:
             Chart("Concurrency", "", _concurrency, whole=True),
             Chart("Calls in flight", "", _in_flight),
         ]
+    if any(op.cache_hits for op in whole.ops) or whole.cache_bytes:
+        found.append(Chart("Cached images", "MiB", lambda window: {"decoded": window.cache_bytes / _MIB}))
     if retried := [op.name for op in whole.ops if op.retries]:
 
         def retries(window: Window) -> dict[str, float | None]:

@@ -19,6 +19,7 @@ _SLACK = 1.25  # the images so far may be smaller than the rest
 _HIT_S, _HIT_S_A_BYTE = 15e-6, 0.2e-9  # until hits have been timed
 _FIRST_PATIENCE_S = 3.0
 _PASSES_TO_HIT = 3
+_OUTGROWN = 3  # its table is then nearly full
 _NOTED_CUT = 0.9
 
 
@@ -95,6 +96,8 @@ def decide(
         return state, []
     if not state.wish.nbytes:
         return _start(state, run, costs, budget, found)
+    if _images_to_hold(found, budget) > _OUTGROWN * state.wish.images:
+        return _let_go(state, run, "there are more images than it was made for")
     wanted = max(state.wish.nbytes, int(found.nbytes * _SLACK))
     wish = Wish(wanted, state.wish.images, grows=costs.waited >= NOTICED_WAIT)
     state = _watch_hits(replace(state, wish=wish, op=found.op), run)
@@ -130,9 +133,12 @@ def _start(
         f"in {show_bytes(size)}. That should save {saved:.0%} of the CPU time; "
         "ds.config.set_autotune_cache(0) turns it off"
     )
-    images = min(found.images, int(found.images * budget.memory_bytes / found.nbytes))
-    wish = Wish(int(found.nbytes * _SLACK), images)
+    wish = Wish(int(found.nbytes * _SLACK), _images_to_hold(found, budget))
     return CacheState(wish, found.op, patience_s=state.patience_s), [Action(found.op, CACHE, 0, size, reason)]
+
+
+def _images_to_hold(found: Prospect, budget: Budget) -> int:
+    return min(found.images, int(found.images * budget.memory_bytes / found.nbytes))
 
 
 def _watch_hits(state: CacheState, run: Window) -> CacheState:

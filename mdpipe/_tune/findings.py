@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 
 from mdpipe._metrics.text import show_bytes, show_seconds
-from mdpipe._metrics.window import Budget, OpWindow
+from mdpipe._metrics.window import Budget, OpWindow, Window
 from mdpipe._tune import gauges, sizing
 from mdpipe._tune.costs import Costs, OpCost
 from mdpipe._tune.voice import Voice
@@ -69,7 +69,17 @@ def notes(costs: Costs, totals: Sequence[OpWindow], voice: Voice) -> list[str]:
             retries(total, voice) if total.retries else "",
             _overlap_advice(cost, name) if could_overlap(cost, voice) else "",
         ]
-    return list(dict.fromkeys(filter(None, found)))
+    return list(dict.fromkeys(filter(None, [*found, _cached_images(costs.window)])))
+
+
+def _cached_images(window: Window) -> str:
+    if not window.cache_bytes:
+        return ""
+    hits, decoded = sum(op.cache_hits for op in window.ops), sum(op.decoded for op in window.ops)
+    return (
+        f"AutoTune keeps {show_bytes(window.cache_bytes)} of decoded images, "
+        f"and {gauges.ratio(hits, hits + decoded):.0%} of the images came from there."
+    )
 
 
 def retries(total: OpWindow, voice: Voice) -> str:

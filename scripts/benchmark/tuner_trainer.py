@@ -71,6 +71,7 @@ class Trainer:
         self.close()
         os.sched_setaffinity(0, sorted(self._cores)[: cores or None])
         ds.config.set_enable_autotune(mode != "off")
+        ds.config.set_autotune_cache(0)  # pools and rings are compared here
         ds.config.set_autotune_policy("classic" if mode == "classic" else "model")
         ds.config.set_autotune_cadence("epoch" if mode == "epoch" else "auto")
         ds.config.set_num_parallel_workers(workers)

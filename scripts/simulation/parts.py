@@ -30,6 +30,10 @@ class Op:
     cache_s: float = 1.0  # in this many seconds
     concurrency: int | None = None  # None: it has not opted in
     auto: bool = False  # the concurrency is tuned
+    decode_s: float = 0.0  # the part of cpu_s that the tuner's cache can save,
+    hit_s: float = 0.0  # at this cost,
+    image_bytes: int = 0  # and in this much memory
+    images_change: bool = False  # from one epoch to the next
 
 
 @dataclass
@@ -38,6 +42,7 @@ class Trainer:
     wait_s: float = 0.0  # on its accelerator
     batch: int = 32
     epoch_steps: int | None = None
+    epochs: int | None = None  # that the pipeline was told of
     pause_s: float = 0.0  # after each epoch
 
 

@@ -24,12 +24,14 @@ from mdpipe._runtime.supervisor.chunking import Chunker, chunk_ceiling
 from mdpipe._schedule.groups import Groups
 from mdpipe._schedule.stage import Stage
 from mdpipe._schedule.task import CallTotals, TaskResult
-from mdpipe._tune.actions import Action, Line
+from mdpipe._tune import gauges
+from mdpipe._tune.actions import CACHE, Action, Line
 from mdpipe._tune.costs import HOP_S
 from mdpipe._tune.tuner import Tuner
 
 from .calls import Flight
 from .cores import Tasks, speeds
+from .images import Images
 from .parts import Op, Pool, Trainer
 
 __all__ = ["Op", "Simulation", "Trainer", "rate", "speeds"]
@@ -55,6 +57,7 @@ class Simulation:
     ) -> None:
         self.ops = [*ops, Op(cpu_s=1e-6, workers=1, row_bytes=0)]
         self.trainer, self.budget, self.tuner = trainer, budget, tuner
+        self.images = next((Images(op, trainer) for op in ops if op.decode_s), None)
         self.now_s = 0.0
         self.windows: list[Window] = []
         self.decisions: list[tuple[float, list[Action]]] = []
@@ -179,6 +182,9 @@ class Simulation:
         pool.flight.append(chunk)
         pool.position += rows
         cpu_s = rows * op.cpu_s * jitter + cold * op.warm_up_s
+        images = self.images if self.images and op is self.images.op else None
+        hits = images.begin(rows) if images else 0
+        cpu_s -= hits * (op.decode_s - op.hit_s) * jitter
 
         def computed() -> None:
             pool.waiting += 1
@@ -200,6 +206,8 @@ class Simulation:
 
         def finished(delay_s: float, busy_s: float, calls: CallTotals | None = None) -> None:
             totals = pool.totals
+            if images:
+                images.count(rows, hits, totals)
             if calls:
                 totals["calls"] += calls.calls
                 totals["in_flight_s"] += calls.in_flight_s
@@ -270,6 +278,8 @@ class Simulation:
             op, totals, pool.totals = pool.op, pool.totals, defaultdict(int)
             empty_s, slot_bytes = totals.pop("empty_s", 0.0), pool.chunker.slot_bytes
             totals["occupancy"] /= duration_s
+            if self.images and op is self.images.op:
+                totals |= self.images.passes()
             ops.append(
                 OpWindow(
                     pool.name,
@@ -294,6 +304,9 @@ class Simulation:
         window = replace(
             window, device_size=ops[-1].occupancy, device_capacity=ops[-1].depth, device_empty_s=empty_s
         )
+        if self.images and self.tuner:
+            self.images.follow(self.tuner.cache_wish, self.budget.memory_bytes - gauges.held_bytes(window))
+            window = replace(window, cache_bytes=self.images.nbytes, cache_room_bytes=self.images.room_bytes)
         self._opened_s, self._totals = self.now_s, defaultdict(int)
         self.windows.append(window)
         if self.tuner:
@@ -308,7 +321,7 @@ class Simulation:
         return int(pool.op.cache_bytes * sum(ages)) if pool.op.cache_bytes else 0
 
     def apply(self, actions: list[Action]) -> None:
-        for action in actions:
+        for action in (each for each in actions if each.setting != CACHE):
             index, pool = next(each for each in enumerate(self._pools) if each[1].name == action.op)
             if action.setting == "prefetch_size":
                 pool.op.depth = action.new

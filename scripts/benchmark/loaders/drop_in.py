@@ -50,8 +50,11 @@ def batches(job: Job) -> Iterator[work.Batch]:
     images = job.pipeline == "cifar224"
     dataset = _cifar224(job.folder) if images else _AsyncRemote() if job.pipeline == "async" else _Remote()
     if job.tunes_itself:
+        from mdpipe import config
         from mdpipe.torch import DataLoader
 
+        if hasattr(config, "set_autotune_cache"):  # the tree given as --baseline may be too old
+            config.set_autotune_cache(0)
         loader = DataLoader(
             dataset, BATCH_SIZE, images, **{"num_workers" if images else "concurrency": "auto"}
         )

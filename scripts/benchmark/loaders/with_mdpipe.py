@@ -16,6 +16,8 @@ def batches(job: Job) -> Iterator[work.Batch]:
     # The tree given as --baseline may be too old to have the argument.
     overlaps = job.pipeline in WAITING and "concurrency" in inspect.signature(ds.Dataset.map).parameters
     ds.config.set_enable_autotune(not overlaps)
+    if hasattr(ds.config, "set_autotune_cache"):  # likewise. No peer caches here
+        ds.config.set_autotune_cache(0)
     if overlaps:
         data = ds.NumpySlicesDataset({"x": work.numbers(job.pipeline)}, shuffle=False)
         data = data.map(work.FUNCTIONS[job.pipeline], "x", concurrency="auto").batch(BATCH_SIZE, True)

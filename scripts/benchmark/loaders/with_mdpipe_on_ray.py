@@ -14,6 +14,7 @@ from . import mindspore_api
 
 def start(job: Job) -> Any:
     ds.config.set_enable_autotune(True)
+    ds.config.set_autotune_cache(0)
     return mindspore_api.dataset(ds, job).distribute().create_tuple_iterator(output_numpy=True)
 
 
