@@ -26,7 +26,7 @@ def cache_actions(run):
 def test_with_no_cores_left_it_keeps_every_image_and_says_why():
     run = simulate()
     run.run(6)
-    assert rate(run.run(2)) > 3 * run.optimum()
+    assert rate(run.run(6)) > 3 * run.optimum()
     (action,) = cache_actions(run)
     assert action.new == run.images.nbytes == IMAGES * MIB // 2
     (line,) = (line.text for line in run.lines if "cache of decoded images" in line.text)
