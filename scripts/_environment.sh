@@ -11,7 +11,7 @@ prepare() {
     python="$folder/bin/python"
     # Written last, so that an install which was cut short is done again.
     local stamp="$folder/installed$extras" wanted
-    wanted="$root $(cksum < "$root/setup.cfg")"
+    wanted="$root $(cat "$root/setup.cfg" "$root/mdpipe/_kernels/_native.c" | cksum)"
     if [[ -x "$python" && -f "$stamp" && "$(cat "$stamp")" = "$wanted" ]]; then
         return
     fi

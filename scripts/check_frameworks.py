@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Train under Lightning, Accelerate, JAX and MindSpore, each in an environment of its own.
 
-It runs the tests that CI skips for want of those libraries. A test that skips here fails the check,
+It also runs the tests that CI skips for want of torchvision. A test that skips here fails the check,
 unless it needs a GPU.
 """
 

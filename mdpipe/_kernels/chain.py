@@ -13,6 +13,7 @@ from mdpipe._kernels.masked import run_masked
 from mdpipe._kernels.step import Array, Shapes, Step
 from mdpipe._kernels.targets import TargetCheck
 from mdpipe._seeding.draws import Draws
+from mdpipe._shm.bfloat import is_numeric
 from mdpipe._shm.columns import Allocate, Values
 from mdpipe._shm.promotion import is_masked
 
@@ -105,6 +106,7 @@ class _Sweep:
     ) -> None:
         self.steps, self.checks, self.uniforms, self.allocate = steps, checks, uniforms, allocate
         self.rows = len(uniforms[0])
+        self.writer = max((at for at, step in enumerate(steps) if not step.passes_through), default=0)
         self.finished: list[Sequence[Values]] = []
         self.done = 0  # rows finished
         self.slot: Array | None = None
@@ -140,14 +142,14 @@ class _Sweep:
             if self.checks[index].rows_left:
                 self.checks[index].look([column[0] for column in columns])
             u = self.uniforms[index][self.done : self.done + count]
-            allocate = self.place if index == last else np.empty
+            allocate = self.place if index == self.writer else np.empty
             if dense:
                 columns = step.run(list(columns), u, allocate)
             else:
                 columns = step.run_row([column[0] for column in columns], u, allocate)
             index += 1
         result = columns[0]
-        numeric = isinstance(result, np.ndarray) and result.dtype.kind in "biufc"
+        numeric = isinstance(result, np.ndarray) and is_numeric(result.dtype)
         if self.allocate and numeric and self.placed == placed and result is not self.unchanged:
             columns = [self.place(result.shape, result.dtype)]
             columns[0][...] = result

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from mdpipe._kernels import native
 from mdpipe._kernels.libraries import opencv
 from mdpipe._kernels.step import Array, GeometricStep, Shapes, Uniforms
 from mdpipe._shm.columns import Allocate
@@ -112,6 +113,13 @@ class RandomCrop(_NumpyStep):
 
     def images(self, x: Array, u: Uniforms, allocate: Allocate) -> Array:
         height, width = self.size
+        left, top, right, bottom = self.sides
+        places = top + x.shape[1] + bottom - height + 1, left + x.shape[2] + right - width + 1
+        if min(places) > 0 and self.mode == "constant" and native.crops(x):
+            out = allocate((len(x), height, width, x.shape[3]), x.dtype)
+            tops, lefts = (u * places).astype(np.intp).T
+            native.crop(x, tops - top, lefts - left, False, fill_for(self.colour, x.shape[3]), out)
+            return out
         x = pad(x, self.sides, self.mode, self.colour)
         if self.pad_if_needed:
             down, across = max(0, height - x.shape[1]), max(0, width - x.shape[2])
@@ -184,6 +192,9 @@ class RandomFlip(Flip):
         if not len(chosen):
             return x
         out = allocate(x.shape, x.dtype)
+        if self.horizontal and native.crops(x):
+            native.crop(x, 0, 0, u[:, 0] < self.prob, (0,) * x.shape[3], out)
+            return out
         out[...] = x
         out[chosen] = super().images(x.take(chosen, axis=0), u, np.empty)
         return out

@@ -7,7 +7,12 @@ from typing import Any
 
 import numpy as np
 
+<<<<<<< Updated upstream
 from mdpipe._kernels.decode import Decode, DecodeCrop, DecodeShrink
+=======
+from mdpipe._kernels import native
+from mdpipe._kernels.decode import Decode, DecodeCrop
+>>>>>>> Stashed changes
 from mdpipe._kernels.libraries import opencv
 from mdpipe._kernels.resize import Resize, ResizedCrop
 from mdpipe._kernels.step import F32, U8, Array, Step, Uniforms
@@ -96,7 +101,7 @@ class Enlarge(Step):
         height, width = self.resize.target(x.shape[1], x.shape[2])
         out = allocate((len(x), x.shape[3], height, width), F32)
         small = self.tone.apply(x, u, np.empty).reshape(-1, *x.shape[1:3])
-        resize, size = opencv().resize, (width, height)
-        for plane, target in zip(small, out.reshape(-1, height, width)):
-            resize(plane, size, target)
+        if not native.enlarge(small, large := out.reshape(-1, height, width)):
+            for plane, target in zip(small, large):
+                opencv().resize(plane, (width, height), target)
         return out

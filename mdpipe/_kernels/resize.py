@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from mdpipe._kernels import native
 from mdpipe._kernels.libraries import is_pil, opencv, pillow
 from mdpipe._kernels.step import U8, Array, GeometricStep, Shapes, Uniforms, between, generator
 from mdpipe._shm.columns import Allocate, Values
@@ -33,6 +34,8 @@ class Box(NamedTuple):
 def resize_into(image: Array, out: Array, method: str) -> None:
     """Both are (H, W, C), of one dtype."""
     height, width, channels = out.shape
+    if method == "BILINEAR" and channels <= 4 and native.resize(image[None], out[None]):
+        return
     if method not in OPENCV_FILTERS:
         for channel in range(channels):
             plane = image[..., channel]
@@ -92,6 +95,8 @@ class Resize(GeometricStep):
     def images(self, x: Array, u: Uniforms, allocate: Allocate) -> Array:
         count, height, width, channels = x.shape
         out = allocate((count, *self.target(height, width), channels), x.dtype)
+        if not self.draws and self.method == "BILINEAR" and channels <= 4 and native.resize(x, out):
+            return out
         for row in range(count):
             image = self.box(height, width, u[row]).cut(x[row]) if self.draws else x[row]
             resize_into(image, out[row], self.method)

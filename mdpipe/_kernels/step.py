@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mdpipe._kernels.libraries import is_pil, opencv, pillow
+from mdpipe._shm.bfloat import is_numeric
 from mdpipe._shm.columns import Allocate, Values
 
 Array = NDArray[Any]
@@ -40,6 +41,7 @@ class Step:
     shapes = Shapes.KEPT
     paired: ClassVar[bool] = False  # takes several columns, and gives each the same draws
     keeps_pil: ClassVar[bool] = False
+    passes_through: ClassVar[bool] = False  # returns its input, so the step before may write into the slot
     geometric: ClassVar[bool] = False  # moves pixels, so it must not be given boxes or blend a mask's classes
     takes_masked: ClassVar[bool] = True  # NumPy's masked arrays
 
@@ -80,7 +82,7 @@ class Step:
         ]
 
     def check_numeric(self, x: Array) -> None:
-        if x.dtype.kind not in "biuf":
+        if not is_numeric(x.dtype, "biuf"):
             found = {"S": "bytes", "U": "text"}.get(x.dtype.kind, str(x.dtype))
             if x.dtype.kind == "O" and x.size:
                 found = type(x.flat[0]).__name__

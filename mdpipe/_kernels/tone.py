@@ -2,17 +2,24 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import numpy as np
 
+from mdpipe._kernels import native
 from mdpipe._kernels.libraries import opencv
 from mdpipe._kernels.step import F32, U8, Array, Step, Uniforms
+from mdpipe._shm.bfloat import is_bfloat16
 from mdpipe._shm.columns import Allocate
 
 # From this many pixels a call for each plane pays, and arithmetic is faster than a table.
 LARGE_PLANE = 96 * 96
+
+
+def is_half(dtype: np.dtype[Any]) -> bool:
+    return dtype == np.float16 or is_bfloat16(dtype)
 
 
 def _planes(x: Array) -> Array:
@@ -28,7 +35,7 @@ class Pointwise(Step):
         return not (self.transposes and channels_first)
 
     def affine(self) -> tuple[Any, Any] | None:
-        """(scale, shift), if the step is x * scale + shift to float32 precision."""
+        """(scale, shift), if the step is x * scale + shift, rounded to float32 or to a 16-bit float."""
         return 1.0, 0.0
 
 
@@ -41,7 +48,7 @@ class Cast(Pointwise):
         return 0 if x.dtype == self.dtype else super().row_bytes(x)
 
     def affine(self) -> tuple[Any, Any] | None:
-        return (1.0, 0.0) if self.dtype == F32 else None
+        return (1.0, 0.0) if self.dtype == F32 or is_half(self.dtype) else None
 
     def apply(self, x: Array, u: Uniforms, allocate: Allocate) -> Array:
         if x.dtype == self.dtype:
@@ -51,7 +58,7 @@ class Cast(Pointwise):
         if self.dtype.kind in "SU":
             return x.astype(self.dtype)
         out = allocate(x.shape, self.dtype)
-        if x.dtype.kind == "f" and self.dtype.kind in "iu":
+        if (x.dtype.kind == "f" or is_bfloat16(x.dtype)) and self.dtype.kind in "iu":
             # A float outside the type's range converts differently in SIMD and in scalar code.
             with np.errstate(invalid="ignore", over="ignore"):
                 x = np.where(x >= 2.0**63, x - 2.0**64, x).astype(np.int64) if self.dtype == "u8" else x
@@ -125,7 +132,7 @@ class ToTensor(Pointwise):
     transposes = True
 
     def affine(self) -> tuple[Any, Any] | None:
-        return (1 / 255, 0.0) if self.dtype == F32 else None
+        return (1 / 255, 0.0) if self.dtype == F32 or is_half(self.dtype) else None
 
     def apply(self, x: Array, u: Uniforms, allocate: Allocate) -> Array:
         self.check_image(x)
@@ -134,6 +141,26 @@ class ToTensor(Pointwise):
         out = allocate(planes.shape, self.dtype)
         np.divide(planes, exact(255), out=out, dtype=exact, casting="unsafe")
         return out
+
+
+def as_line(parts: Sequence[Pointwise]) -> tuple[Array, Array] | None:
+    """The scale and shift, for one channel or each, if the parts are x * scale + shift with one rounding."""
+    scale, shift = np.ones(1), np.zeros(1)
+    for part in parts:
+        if (found := part.affine()) is None:
+            return None
+        scale, shift = scale * found[0], shift * found[0] + found[1]
+    typed = [part for part in parts if not isinstance(part, ChannelsFirst)]
+    return None if any(is_half(getattr(part, "dtype", F32)) for part in typed[:-1]) else (scale, shift)
+
+
+def _ramp(channels: int) -> Array:
+    return np.arange(256, dtype=U8).repeat(channels).reshape(1, 256, 1, channels)
+
+
+def _for_opencv(values: Array) -> Array:
+    """Its tables take no 16-bit floats, and only copy bits."""
+    return values.view(np.int16) if is_half(values.dtype) else values
 
 
 class Tone(Step):
@@ -148,6 +175,7 @@ class Tone(Step):
             part.suits(any(p.transposes for p in parts[:i])) for i, part in enumerate(parts)
         )
         self._tables: dict[int, Array | None] = {}
+        self._factors: dict[int, Array | None] = {}
         self._affine: dict[int, list[tuple[float, float]] | None] = {}
 
     def accepts(self, step: Pointwise) -> bool:
@@ -161,19 +189,39 @@ class Tone(Step):
         if table is None:
             return self._one_by_one(x, u, allocate)
         height, width, channels = x.shape[-3:]
-        if not self.transposes:
-            out = allocate(x.shape, table.dtype)
-            lines = (-1, width, channels)
-            opencv().LUT(x.reshape(lines), np.ascontiguousarray(table.T[None]), dst=out.reshape(lines))
+        out = allocate((*x.shape[:-3], channels, height, width) if self.transposes else x.shape, table.dtype)
+        factors = self._native_factors(channels)
+        if factors is not None and native.tone(x, factors, self.transposes, out):
             return out
-        out = allocate((*x.shape[:-3], channels, height, width), table.dtype)
-        self.to_planes(x.reshape(-1, height, width, channels), out.reshape(-1, channels, height * width))
+        target = _for_opencv(out)
+        if self.transposes:
+            self.to_planes(
+                x.reshape(-1, height, width, channels), target.reshape(-1, channels, height * width)
+            )
+        else:
+            lines, entries = (-1, width, channels), np.ascontiguousarray(_for_opencv(table).T[None])
+            opencv().LUT(x.reshape(lines), entries, dst=target.reshape(lines))
         return out
+
+    def _native_factors(self, channels: int) -> Array | None:
+        """A 16-bit result may round the other way than the table, by far more than a float32 does."""
+        if channels not in self._factors:
+            table, line, factors = self._tables[channels], as_line(self.parts), None
+            if table is not None and line is not None and (table.dtype == F32 or is_half(table.dtype)):
+                factors = np.array([np.broadcast_to(each, channels) for each in line], F32)
+                found = np.empty_like(table)
+                served = table.dtype != F32 and native.tone(_ramp(channels), factors, True, found)
+                if served and not np.array_equal(found, table):
+                    factors = None
+            self._factors[channels] = factors
+        return self._factors[channels]
 
     def to_planes(self, x: Array, out: Array) -> None:
         """From (n, H, W, C) bytes to (n, C, H * W)."""
         cv2 = opencv()
         count, channels, pixels = out.shape
+        table = self._tables[channels]
+        assert table is not None
         # SIMD code and its scalar tail may round differently, so one call takes several rows only
         # when no row has a tail.
         group = count if pixels % 256 == 0 else 1
@@ -181,7 +229,7 @@ class Tone(Step):
         planes = [plane.reshape(count, pixels) for plane in cv2.split(x.reshape(-1, *x.shape[2:]))]
         for channel, plane in enumerate(planes):
             if affine is None:
-                cv2.LUT(plane, self._tables[channels][channel], dst=out[:, channel])  # type: ignore[index]
+                cv2.LUT(plane, _for_opencv(table[channel]), dst=out[:, channel])
                 continue
             scale, shift = affine[channel]
             for row in range(0, count, group):
@@ -193,12 +241,11 @@ class Tone(Step):
         if channels not in self._tables:
             table = None
             if self.finds_channels and channels <= 4:
-                ramp = np.arange(256, dtype=U8).repeat(channels).reshape(1, 256, 1, channels)
                 try:
-                    result = self._one_by_one(ramp, np.empty((1, 0)), np.empty)
+                    result = self._one_by_one(_ramp(channels), np.empty((1, 0)), np.empty)
                 except ValueError:  # raised again for the real image, with its shape
                     return None
-                if result.dtype.char in "Bbhifd":
+                if result.dtype.char in "Bbhifd" or is_half(result.dtype):
                     table = result.reshape(channels, 256) if self.transposes else result.reshape(256, -1).T
                     table = np.ascontiguousarray(table)
             self._tables[channels] = table
@@ -207,13 +254,9 @@ class Tone(Step):
     def affine(self, channels: int) -> list[tuple[float, float]] | None:
         """(scale, shift) for each channel, if the table is x * scale + shift in float32."""
         if channels not in self._affine:
-            table, maps = self.table(channels), [part.affine() for part in self.parts]
-            result = None
-            if table is not None and table.dtype == F32 and all(each is not None for each in maps):
-                scale, shift = np.ones(channels), np.zeros(channels)
-                for factor, offset in filter(None, maps):
-                    scale, shift = scale * factor, shift * factor + offset
-                result = list(zip(scale.tolist(), shift.tolist()))
+            table, line, result = self.table(channels), as_line(self.parts), None
+            if table is not None and table.dtype == F32 and line is not None:
+                result = list(zip(*(np.broadcast_to(each, channels).tolist() for each in line)))
             self._affine[channels] = result
         return self._affine[channels]
 

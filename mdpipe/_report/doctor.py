@@ -13,14 +13,19 @@ from contextlib import closing
 from importlib import metadata, util
 from typing import NamedTuple
 
-from mdpipe._kernels import turbojpeg
+from mdpipe._kernels import native, turbojpeg
 from mdpipe._metrics.text import show_bytes
 from mdpipe._runtime import limits, ranks
 from mdpipe._shm import segment
 
 _REQUIRED = (
+<<<<<<< Updated upstream
     "charset-normalizer", "cloudpickle", "multiprocess", "numpy", "psutil", "pyarrow", "simplejpeg",
     "threadpoolctl", "tqdm", "xopen", "xxhash",
+=======
+    "charset-normalizer", "cloudpickle", "ml-dtypes", "multiprocess", "numpy", "psutil", "pyarrow",
+    "simplejpeg", "threadpoolctl", "tqdm", "xopen",
+>>>>>>> Stashed changes
 )  # fmt: skip
 _OPENCV = tuple(f"opencv{part}-python{end}" for part in ("", "-contrib") for end in ("-headless", ""))
 _OPTIONAL = ("pillow", "torch", "torchvision", "jax", "datasets", "ray", "mindspore")
@@ -42,6 +47,7 @@ def examine(version: str, portable: bool) -> Iterator[Finding]:
     delays = os.path.exists("/proc/self/schedstat")
     yield Finding("Waits for a core", "measured" if delays else "estimated: there is no schedstat in /proc")
     yield from _packages()
+    yield Finding("Image kernels", native.status())
     regions = "by region" if turbojpeg.library() else "whole; libjpeg-turbo 3.1 or later would be faster"
     yield Finding("JPEG crops", f"decoded {regions}")
     switches = sorted(f"{name}={value}" for name, value in os.environ.items() if name.startswith("MDPIPE_"))

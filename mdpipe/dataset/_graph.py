@@ -58,7 +58,7 @@ def make_plan(root: Node, settings: Settings, epochs: int | None) -> tuple[Plan,
         rows_in = traits.rows_in(len(node.inputs))
         align_below = align if traits.one_to_one and not traits.batches else traits.group
         below = align_below, per_step and rows_in and per_step * rows_in, on_branch or len(node.inputs) > 1
-        inputs = tuple(number(child, *below) for child in node.inputs)
+        inputs = tuple(number(child, *below) for child in node.inputs)  # noqa: F821 (see `del`)
         if inputs:
             rng_id = RngId(inputs[0].rng_id.source, inputs[0].rng_id.distance + traits.pooled)
         else:

@@ -13,6 +13,7 @@ import numpy as np
 
 from mdpipe._kernels import Transform
 from mdpipe._ops.rowwise import describe_function
+from mdpipe._shm.bfloat import is_numeric
 from mdpipe._util.recorded import Recorded
 
 _DTYPES = ("data_type", "dtype", "output_type")
@@ -28,7 +29,7 @@ def encode_arguments(arguments: Mapping[str, Any], most: float = math.inf) -> di
             from mdpipe.transforms._dtypes import check_dtype
 
             dtype = check_dtype(name, value)
-            encoded[name] = dtype.name if dtype.kind in "biufc" else dtype.str
+            encoded[name] = dtype.name if is_numeric(dtype) else dtype.str
         elif name in _USERS_KEYS and value is not None:
             encoded[name] = {key: _encode(each, most) for key, each in value.items()}
         elif name in ("prepend", "append") and isinstance(value, np.ndarray):  # their dtype matters

@@ -54,7 +54,8 @@ def test_a_wheel_is_complete_and_runs_the_demo(python, checkout, tmp_path):
     call(tmp_path, python, "-m", "pip", "wheel", "--no-deps", checkout)
     (wheel,) = tmp_path.glob("mdpipe-*.whl")
     with zipfile.ZipFile(wheel) as archive:
-        assert {checkout / name for name in archive.namelist() if ".dist-info/" not in name} == sources
+        packed = {checkout / name for name in archive.namelist() if ".dist-info/" not in name}
+    assert {path for path in packed if path.suffix != ".so"} == {p for p in sources if p.suffix != ".c"}
     install_and_run(python, str(wheel), checkout)
 
 
