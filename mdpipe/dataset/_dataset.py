@@ -104,8 +104,9 @@ class Dataset(Readable):
         With `batched`, a function gets a list of `group_size` values for each column, and returns as many.
         With `stateful`, it runs in one worker and sees every row in order. `worker_init(worker_id)` runs
         in each worker before its first row. AutoTune starts from `num_parallel_workers`, stays at or under
-        `max_workers`, and leaves a `pinned` pool alone. `python_multiprocessing`, `max_rowsize` and
-        `offload` have no effect. `column_order` is a `project` afterwards.
+        `max_workers`, and leaves a `pinned` pool alone. `python_multiprocessing` and `max_rowsize` have
+        no effect. `column_order` is a `project` afterwards. With `offload`, `mdpipe.torch.tensors` and
+        `mdpipe.jax.arrays` do the trailing normalisation, cast and layout on their device.
 
         `roles` says which of `input_columns` are not images, so that the built-in transforms move them with
         the image: boxes ("xyxy", "xywh" or "cxcywh"), "keypoints", a "mask" of classes, "masks" of objects,
@@ -136,8 +137,12 @@ class Dataset(Readable):
             batched=batched, group_size=batched and group, stateful=stateful, worker_init=worker_init
         )
         columns = _nodes.columns_after(node, inputs or (node.columns and node.columns[:1]), outputs)
+<<<<<<< Updated upstream
         params |= _given(concurrency=concurrency, retries=retries or None)
         params |= {} if roles is None else {"roles": dict(roles)}
+=======
+        params |= _given(concurrency=concurrency, retries=retries or None, offload=bool(offload))
+>>>>>>> Stashed changes
         pool = _nodes.pool(num_parallel_workers, max_workers, pinned)
         calls = _nodes.calls(concurrency, retries, flatten(functions), stateful)
         mapped = self._wrap(Node("MapOp", op, (node,), columns, params, pool, calls=calls))

@@ -4,24 +4,42 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable, Generator, Mapping
+from dataclasses import dataclass
+from logging import WARNING
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from mdpipe import config
+from mdpipe._kernels.offload import Finish
 from mdpipe._metrics.stats import Stats
 from mdpipe._plan.settings import MAX_DEPTH
+from mdpipe._runtime.log import log
 from mdpipe._runtime.trainer.run import Position
 from mdpipe._shm import promotion
+from mdpipe._shm.bfloat import is_numeric
 from mdpipe._util.checks import check_bool, check_int
 from mdpipe.dataset._dataset import Dataset
 from mdpipe.dataset._iterator import Iterator
+from mdpipe.dataset._offload import offloaded, wants_offload
 
 _VERSION = 1
 _MAX_STEPS_AFTER = 32
+_NEEDS = (
+    "it must have one column, and end in Rescale, Normalize, ToTensor, HWC2CHW or a cast to a float. After "
+    "it may come only a plain batch, shuffle, repeat, take, skip, rename, project, and maps of other columns"
+)
 
 Send = Callable[[Any], Callable[[], Any]]
 """Starts an item on its way, and returns what gives it once it is needed."""
+
+
+@dataclass
+class Unfinished:
+    """An offloaded column's value, as it leaves the rings."""
+
+    array: Any
+    finish: Finish
 
 
 def each_array(value: Any, convert: Callable[[Any], Any], *also: type) -> Any:
@@ -29,7 +47,7 @@ def each_array(value: Any, convert: Callable[[Any], Any], *also: type) -> Any:
     if promotion.is_masked(value) and np.ma.is_masked(value):
         raise TypeError("a tensor cannot keep a masked array's mask; map x.filled(value) first")
     if isinstance(value, np.ndarray | np.generic):
-        return convert(np.asarray(value)) if value.dtype.kind in "biufc" else value
+        return convert(np.asarray(value)) if is_numeric(value.dtype) else value
     if isinstance(value, dict):
         return {key: each_array(member, convert, *also) for key, member in value.items()}
     if isinstance(value, list | tuple):
@@ -59,19 +77,28 @@ class Batches:
     Each `for` is a new epoch. Its processes end on `close`, or when it is dropped.
     """
 
-    def __init__(self, dataset: Dataset, send: Send, prefetch: int, as_dict: bool) -> None:
+    def __init__(
+        self, dataset: Dataset, send: Send, prefetch: int, as_dict: bool, offloads: bool | str = False
+    ) -> None:
+        """`offloads`: whether `send` takes `Unfinished` values, or else why it cannot this time."""
         if not isinstance(dataset, Dataset):
             raise TypeError(f"dataset must be an mdpipe dataset, not {type(dataset).__name__}")
         self._dataset = dataset
         self._send = send
         self._prefetch = check_int("prefetch", prefetch, 0, MAX_DEPTH)
         check_bool("as_dict", as_dict)
-        self._iterator = _ReadAhead(
-            dataset._node,
-            config._snapshot(),
-            None,
-            lambda names, row: dict(zip(names, row)) if as_dict else list(row),
-        )
+        root, finishes = offloaded(dataset._node) if offloads is True else (dataset._node, {})
+        if offloads and any(map(wants_offload, root.walk())):
+            log(
+                WARNING,
+                f"A map with offload=True runs on the host: {_NEEDS if offloads is True else offloads}",
+            )
+
+        def convert(names: tuple[str, ...], row: tuple[Any, ...]) -> Any:
+            values = [Unfinished(x, finishes[name]) if name in finishes else x for name, x in zip(names, row)]
+            return dict(zip(names, values)) if as_dict else values
+
+        self._iterator = _ReadAhead(root, config._snapshot(), None, convert)
         self._end_loop()
 
     def _end_loop(self, steps_after: int = 0) -> None:

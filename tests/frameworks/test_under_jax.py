@@ -1,4 +1,4 @@
-"""Run by scripts/check_frameworks.py, which gives JAX four CPU devices."""
+"""`.ci/run` gives JAX four CPU devices."""
 
 import numpy as np
 import pytest
@@ -51,6 +51,19 @@ def test_what_jax_would_change_or_refuse_is_named():
     if jax.device_count() > 1:
         with pytest.raises(ValueError, match="drop_remainder"):
             list(arrays(numbers(1).batch(4), by_rows()))
+
+
+def test_offloading_keeps_the_sharding(caplog):
+    ds.config.set_debug_mode(True)
+    images = np.arange(8 * 4 * 4 * 3).astype(np.uint8).reshape(8, 4, 4, 3)
+    dataset = ds.NumpySlicesDataset(images, "x", shuffle=False).map(ds.vision.ToTensor(), offload=True)
+    by_lines = jax.sharding.NamedSharding(by_rows().mesh, jax.sharding.PartitionSpec(None, None, "rows"))
+    for sharding in (by_rows(), by_lines):
+        assert not caplog.records
+        ((x,),) = arrays(dataset.batch(8), sharding)
+        assert x.sharding.is_equivalent_to(sharding, 4)
+        np.testing.assert_allclose(x, images.transpose(0, 3, 1, 2) / 255, rtol=1e-6)
+    assert ("other axes than the batch's" in caplog.text) == (jax.device_count() > 1)
 
 
 def test_on_a_gpu():
