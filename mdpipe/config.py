@@ -211,6 +211,19 @@ def get_memory_budget() -> int | None:
     return _settings.memory_budget
 
 
+def set_shuffle_window_bytes(nbytes: int) -> None:
+    """The rows that a file source shuffles together (default 128 MiB), for sources that are made later.
+
+    The order depends on it, so every rank needs the same, and so does a resumed job.
+    """
+    _set(shuffle_window_bytes=check_int("nbytes", nbytes, 1, 2**40))
+
+
+def get_shuffle_window_bytes() -> int:
+    """The bytes of rows that a file source shuffles together."""
+    return _settings.shuffle_window_bytes
+
+
 def set_max_row_bytes(nbytes: int) -> None:
     """The largest value that a row may hold (default 2 GiB). A larger one is a bad row."""
     _set(max_row_bytes=check_int("nbytes", nbytes, 1, 2**62))

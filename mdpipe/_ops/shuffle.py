@@ -31,8 +31,7 @@ class ShuffleOp(BufferedOp):
     def buffer_info(self) -> BufferInfo:
         return BufferInfo(
             f"{self.size:,}-row shuffle buffer",
-            "use a smaller buffer_size. A file source shuffles through such a buffer by default: give it "
-            "shuffle=Shuffle.FILES, and add a .shuffle(buffer_size) that fits",
+            "use a smaller buffer_size",
             self.size,
         )
 

@@ -30,7 +30,7 @@ from mdpipe._shm.columns import Values
 from mdpipe._shm.row_batch import RowBatch
 from mdpipe._shm.segment import ROW_INDEX
 
-_ROW_BITS = 36  # a position is the split's number, then the row's within it
+ROW_BITS = 36  # a position is the split's number, then the row's within it
 
 
 @dataclass
@@ -94,7 +94,7 @@ class SplitReaderOp(Op):
         self.reader.prepare()
 
     def locate(self, position: int, index: int) -> str | None:
-        return path_of(self.reader, position >> _ROW_BITS)
+        return path_of(self.reader, position >> ROW_BITS)
 
     def _plan_pass(self, key: int) -> list[tuple[int, int, int | None]]:
         """The splits to read in this pass, in order: each one's number, first row, and end row if any."""
@@ -111,15 +111,16 @@ class SplitReaderOp(Op):
             first = max(0, first - rows)
         return spans
 
-    def _read(self, split: int, skip: int) -> Iterator[list[Values] | Unreadable]:
+    def pieces(self, reader: SplitReader, split: int, skip: int) -> Iterator[list[Values] | Unreadable]:
+        """`reader` is the op's own, or its unparsed twin."""
         rows = None if self.counts is None else int(self.counts[split])
-        if skip and not is_built_in(self.reader):
-            rows = count_of(self.reader, split) if rows is None else rows
+        if skip and not is_built_in(reader):
+            rows = count_of(reader, split) if rows is None else rows
             if not self._skips:
                 # Skipping every row must give none. If it ignores `skip`, it fails here, and repeats no row.
-                list(read_split(self.reader, split, rows, rows))
+                list(read_split(reader, split, rows, rows))
                 self._skips = True
-        yield from read_split(self.reader, split, skip, rows, copies=not is_built_in(self.reader))
+        yield from read_split(reader, split, skip, rows, copies=not is_built_in(reader))
 
     def run(self, task: TaskContext) -> None:
         key, unit, detail = task.pass_key(), task.spec.units[0], task.detail(SplitRange)
@@ -130,12 +131,12 @@ class SplitReaderOp(Op):
             return
         split, first, last = self._spans[1][unit]
         row = first + detail.skip
-        stop = min(last or 2**_ROW_BITS, 2**_ROW_BITS if detail.stop is None else first + detail.stop)
+        stop = min(last or 2**ROW_BITS, 2**ROW_BITS if detail.stop is None else first + detail.stop)
         stream, self._open = self._open, None
         if stream is None or stream.place != (split, row):
-            stream = _OpenStream((), self._read(split, row))
+            stream = _OpenStream((), self.pieces(self.reader, split, row))
         while row < stop:
-            task.at = (0, task.node.stage, split << _ROW_BITS, row)
+            task.at = (0, task.node.stage, split << ROW_BITS, row)
             task.host.status[ROW_INDEX] = row
             piece = stream.waiting or next(stream.items, None)
             if piece is None:
@@ -156,7 +157,7 @@ class SplitReaderOp(Op):
     ) -> Any:
         """Publish rows from the front of a piece, and return what is left of it."""
         rows = np.arange(row, row + (1 if isinstance(piece, Unreadable) else min(len(piece[0]), most)))
-        keys = source_keys(task, rows + (split << _ROW_BITS), rows)
+        keys = source_keys(task, rows + (split << ROW_BITS), rows)
         if isinstance(piece, Unreadable):
             task.fail_unit(piece.error, keys[0])
             return None

@@ -125,7 +125,8 @@ class SplitReader(Reader):
     def can_seek(self, split: int) -> bool:
         """Optional. Return whether `read_between` costs only its own rows, once `count_all` has run.
 
-        The shuffled order depends on it, so it must follow from the data, and not from `has_index`.
+        The shuffled order depends on it, so it must follow from the data, and not from `has_index`. It must
+        be the same for all splits of a file.
         """
         return False
 
@@ -194,11 +195,11 @@ def path_of(reader: IndexedReader | SplitReader, number: int) -> str | None:
         return f"a file that {type(reader).__name__}.locate could not name ({error!r})"
 
 
-def checked(reader: Reader, piece: Any, rows: int | None = None) -> list[Values]:
+def checked(reader: Reader, piece: Any, rows: int | None = None, method: str = "read") -> list[Values]:
     """What `read` gave, if it has the right columns and rows. A wrong shape is a bug, not a bad row."""
 
     def wrong(what: str) -> Fatal:
-        return Fatal(f"{type(reader).__name__}.read gave {what}")
+        return Fatal(f"{type(reader).__name__}.{method} gave {what}")
 
     names = reader.columns
     if not isinstance(piece, list | tuple):

@@ -12,17 +12,20 @@ import importlib
 import itertools
 import math
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
+from dataclasses import replace
 from typing import Any, cast
 
 import numpy as np
+from numpy.typing import NDArray
 
 from mdpipe._readers.csv_header import Options, read_layout
 from mdpipe._readers.csv_quoting import joins_whole_rows
 from mdpipe._readers.csv_syntax import QUOTING_ADVICE, Syntax
 from mdpipe._readers.files import DataFile, warn_passed_over
+from mdpipe._readers.line_rows import LineReader, Parsed, Rows, filled
 from mdpipe._readers.lines import HEAD_BYTES, Piece, TextFile, tidy
-from mdpipe._readers.text import LineReader, Parsed, gather
+from mdpipe._readers.text import gather
 from mdpipe._shm.columns import Values
 
 MAX_RECORD_BYTES = 2**22
@@ -159,13 +162,13 @@ class CsvReader(LineReader):
         super().prepare()
         importlib.import_module("pyarrow.csv")
 
-    def _pieces(self, number: int, split: int) -> Iterator[Piece]:
+    def _pieces(self, number: int, split: int, size: int | None = None) -> Generator[Piece, None, None]:
         """The records that begin in the split, with none cut in two between pieces."""
         text, syntax = self._texts[number], self._layouts[number].syntax
         start, end = text.span(split)
         if start == end:
             return
-        with contextlib.closing(text.pieces(start, end)) as own:
+        with contextlib.closing(text.pieces(start, end, size)) as own:
             piece: Piece | None
             if _begins_in_quotes(text, syntax, start):
                 _, piece = _close_quotes(text, syntax, Piece(b"", start, 0), own)
@@ -175,11 +178,11 @@ class CsvReader(LineReader):
                 following = None
                 if syntax.ends_in_quotes(piece.data):
                     rest, following = _close_quotes(text, syntax, piece, own)
-                    piece = Piece(piece.data + rest, piece.origin, piece.lines_before)
+                    piece = replace(piece, data=piece.data + rest)
                     if following is None and end is not None:
                         with contextlib.closing(text.pieces(end, None, HEAD_BYTES)) as beyond:
                             rest, _ = _close_quotes(text, syntax, piece, beyond)
-                        piece = Piece(piece.data + rest, piece.origin, piece.lines_before)
+                        piece = replace(piece, data=piece.data + rest)
                 if piece.data:
                     yield piece
                 piece = following or next(own, None)
@@ -188,9 +191,33 @@ class CsvReader(LineReader):
         syntax = self._layouts[number].syntax
         return (each for each in syntax.records(piece.data) if not syntax.is_blank(each[1]))
 
-    def _count(self, number: int, piece: Piece) -> int:
-        table = self._arrow_table(number, piece.data)
-        return sum(1 for _ in self._records(number, piece)) if table is None else len(table)
+    def _rows(self, number: int, piece: Piece) -> Rows:
+        syntax = self._layouts[number].syntax
+        if syntax.has_a_record_a_line(piece.data):
+            lines = piece.data.split(b"\n")[:-1]
+            return filled(lines, map(bytes.strip, lines, itertools.repeat(syntax.blank_bytes)))
+        found = list(self._records(number, piece))
+        return [record for _, record in found], np.array([line for line, _ in found], np.int64)
+
+    @functools.cached_property
+    def _first_alike(self) -> NDArray[np.int64]:
+        firsts: dict[object, int] = {}
+        ways = (
+            (
+                tuple(each.names),
+                each.width,
+                each.quoting_assumed,
+                syntax.delimiter,
+                syntax.spaced,
+                syntax.quoting,
+            )
+            for each in self._layouts
+            for syntax in [each.syntax]
+        )
+        return np.array([firsts.setdefault(way, number) for number, way in enumerate(ways)], np.int64)
+
+    def _parsed_as(self, numbers: NDArray[np.int64]) -> NDArray[np.int64]:
+        return self._first_alike[numbers]
 
     def _arrow_table(self, number: int, data: bytes) -> Any:
         """None unless Arrow's result is sure to equal that of the row-by-row parser."""

@@ -25,7 +25,7 @@ class Syntax:
         self._quoted = re.compile(opening + _BODY + rb'("?)')
         self._regular = re.compile(rb'[^"]*(?:%b%b"(?=[%b\n])[^"]*)*' % (opening, _BODY, mark))
         self._blank_row = re.compile(rb"\n[ \t%b]+\n" % mark)
-        self._blank_bytes = b" \t\r" + self._mark
+        self.blank_bytes = b" \t\r" + self._mark
         self._closed = re.compile(rb'"(%b)" *' % _BODY if delimiter != " " else rb'"(%b)"' % _BODY)
 
     def has_quotes(self, data: bytes) -> bool:
@@ -37,9 +37,12 @@ class Syntax:
         last = deque(self._quoted.finditer(b'"' + data if begins_in_quotes else data), maxlen=1)
         return bool(last) and not last[0][1]
 
+    def has_a_record_a_line(self, data: bytes) -> bool:
+        return not self.has_quotes(data) or self._quoted.sub(b"", data).count(b"\n") == data.count(b"\n")
+
     def is_blank(self, record: bytes) -> bool:
         """Spreadsheets write an empty row as bare delimiters."""
-        return not record.strip(self._blank_bytes)
+        return not record.strip(self.blank_bytes)
 
     def is_regular(self, data: bytes) -> bool:
         """Whether any CSV parser finds the same rows and fields here as `records` and `fields` do."""

@@ -53,6 +53,8 @@ class Piece:
     origin: int
     """The offset in the file from which `lines_before` is counted."""
     lines_before: int
+    offset: int | None = None
+    """Where it begins in a seekable file, if that is known."""
 
 
 class TextFile:
@@ -79,6 +81,10 @@ class TextFile:
     @property
     def num_splits(self) -> int:
         return max(1, -(-(self.file.size - self.start) // self._split_bytes)) if self.seekable else 1
+
+    def split_sizes(self) -> list[int]:
+        whole = self.num_splits - 1
+        return [self._split_bytes] * whole + [max(0, self.file.size - self.start - whole * self._split_bytes)]
 
     @contextlib.contextmanager
     def _explained(self) -> Iterator[None]:
@@ -148,7 +154,7 @@ class TextFile:
                 self.file.check()  # A file that shrinks while it is read would otherwise just end early.
                 if not data:
                     return
-                yield Piece(tidy(data), origin, lines)
+                yield Piece(tidy(data), origin, lines, start if self.seekable else None)
                 start += len(data)
                 lines += data.count(b"\n")
 

@@ -26,6 +26,11 @@ class FileSplits(SplitReader):
         self._options = options
         self.num_splits = int(self._firsts[-1])
 
+    @property
+    def first_splits(self) -> NDArray[np.int64]:
+        """Of each file, and then the number of splits."""
+        return self._firsts
+
     def _place(self, split: int) -> tuple[int, int]:
         """A split's file, and its number there."""
         number = int(self._firsts.searchsorted(split, side="right")) - 1
@@ -61,7 +66,7 @@ class ScannedSplits(FileSplits):
     def _kind(self) -> str:
         return f"{type(self).__name__} 1 {SPLIT_BYTES} {self._counted_by!a}"
 
-    @property
+    @cached_property
     def index(self) -> Index:
         return split_index(self._files, self._kind(), self._scan)
 
@@ -71,3 +76,9 @@ class ScannedSplits(FileSplits):
 
     def count(self, split: int) -> int:
         return int(self._counts[split])
+
+    def count_all(self) -> NDArray[np.int64]:
+        return self._counts
+
+    def has_index(self) -> bool:
+        return "_counts" in vars(self) or self.index.is_complete()

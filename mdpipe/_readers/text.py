@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import importlib
 import json
 import logging
 import math
 import re
-from abc import abstractmethod
 from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import partial
 from typing import Any
@@ -16,11 +14,9 @@ import numpy as np
 
 from mdpipe._readers.contract import Unreadable
 from mdpipe._readers.files import DataFile, warn_passed_over
+from mdpipe._readers.line_rows import LineReader, Parsed, Rows, filled
 from mdpipe._readers.lines import Piece, TextFile
-from mdpipe._readers.splits import ScannedSplits
 from mdpipe._shm.columns import Values
-
-Parsed = list[Values] | Unreadable
 
 _SAMPLED_FILES = 16
 _SAMPLED_BYTES = 2**18
@@ -47,49 +43,16 @@ def gather(
         yield to_columns(rows)
 
 
-class LineReader(ScannedSplits):
-    def __init__(self, texts: list[TextFile], options: object = None) -> None:
-        super().__init__([text.file for text in texts], [text.num_splits for text in texts], options)
-        self._texts = texts
-
-    def prepare(self) -> None:
-        if any(text.compressed for text in self._texts):
-            importlib.import_module("xopen")
-
-    def _pieces(self, number: int, split: int) -> Iterator[Piece]:
-        return self._texts[number].pieces(*self._texts[number].span(split))
-
-    @abstractmethod
-    def _count(self, number: int, piece: Piece) -> int:
-        """Rows in a piece of file `number`."""
-
-    @abstractmethod
-    def _parse(self, number: int, piece: Piece) -> Iterator[Parsed]: ...
-
-    def _count_split(self, number: int, split: int) -> int:
-        return sum(self._count(number, piece) for piece in self._pieces(number, split))
-
-    def read(self, split: int, skip: int) -> Iterator[Parsed]:
-        number, split = self._place(split)
-        for piece in self._pieces(number, split):
-            if skip and skip >= (rows := self._count(number, piece)):
-                skip -= rows
-                continue
-            for parsed in self._parse(number, piece):
-                rows = 1 if isinstance(parsed, Unreadable) else len(parsed[0])
-                if skip >= rows:
-                    skip -= rows
-                    continue
-                yield [each[skip:] for each in parsed] if skip and isinstance(parsed, list) else parsed
-                skip = 0
-
-
 class TextReader(LineReader):
     columns = ("text",)
 
     def __init__(self, files: list[DataFile], encoding: str | None) -> None:
         super().__init__([TextFile(file, encoding) for file in files], encoding)
         self._counted_by = encoding
+
+    def _rows(self, number: int, piece: Piece) -> Rows:
+        lines = piece.data.split(b"\n")[:-1]
+        return filled(lines, iter(lines))
 
     def _count(self, number: int, piece: Piece) -> int:
         lines = piece.data.split(b"\n")
@@ -243,8 +206,9 @@ class JsonlReader(LineReader):
                 raise ValueError(message)
             logging.getLogger("mdpipe").warning("%s", message)
 
-    def _count(self, number: int, piece: Piece) -> int:
-        return sum(1 for _ in _filled_lines(piece))
+    def _rows(self, number: int, piece: Piece) -> Rows:
+        lines = piece.data.split(b"\n")[:-1]
+        return filled(lines, map(bytes.strip, lines))
 
     def _row(self, decoder: json.JSONDecoder, line: bytes) -> dict[str, Any]:
         row = _json_object(line, decoder)

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple, cast
 
 from mdpipe._plan.plan import PlanNode
+from mdpipe._schedule.indexed import Indexed, IndexedRun
 from mdpipe._schedule.kind import Kind
 from mdpipe._schedule.op_run import END, OpRun, Slice
 from mdpipe._schedule.resume import Advanced, ResumeRequest
@@ -128,3 +129,19 @@ class SplitRun(UnitsRun):
             state = cast("ReaderState | None", result.progress)
             self.notify(SplitEntry(self.id, first, [rows], Location(self.next_row, *after), state))
         return slices, result.units
+
+
+@dataclass(frozen=True)
+class Windows(Indexed):
+    """Shuffled splits. Here a unit is a row, and any can be asked for, but their number may be unknown."""
+
+    def open(self, opening: Opening[UnitsRecord]) -> OpRun:
+        return WindowsRun(opening, self.rows)
+
+
+class WindowsRun(IndexedRun):
+    def remainder(self, task: Task, result: TaskResult) -> Task | None:
+        if result.needs != FINAL:
+            return super().remainder(task, result)
+        self.end = END
+        return None

@@ -10,11 +10,13 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import replace
 from logging import WARNING
-from typing import Any, cast
+from typing import Any
 
 from mdpipe._kernels import compile_chain, flatten, is_builtin
 from mdpipe._ops.counting import ConcatOp, RepeatOp, SkipOp, TakeOp
 from mdpipe._ops.map import MapOp
+from mdpipe._ops.order import Selection, Sequential
+from mdpipe._ops.windowed_source import WindowedOp
 from mdpipe._plan.plan import Plan
 from mdpipe._runtime.log import log
 from mdpipe._schedule.resume import Records
@@ -79,6 +81,8 @@ def _as_on(root: Node, sharding: Sharding) -> Node:
         if node.inputs:
             return node
         count, number, exact = next(shards)
+        if isinstance(op, WindowedOp):
+            return replace(node, op=replace(op, num_shards=count, shard_id=number, exact=exact))
         selection = replace(op.selection, num_shards=count, shard_id=number, exact=exact)
         return replace(node, op=replace(op, selection=selection))
 
@@ -120,7 +124,10 @@ def _resized(root: Node, theirs: Sharding, ours: Sharding, saved: Records) -> Re
 
 def _check_unpadded(join: Node, counts: set[int]) -> None:
     for source in (node for node in join.walk() if not node.inputs):
-        selection = cast(Any, source.op).selection
+        op: Any = source.op
+        selection = (
+            Selection(Sequential(int(op.count_rows().sum()))) if isinstance(op, WindowedOp) else op.selection
+        )
         if selection.num_samples or any(selection.order.length % count for count in counts):
             raise ValueError(
                 f"the ranks do not divide the {selection.order.length} rows of {source.label} evenly, so "

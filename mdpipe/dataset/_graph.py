@@ -12,6 +12,7 @@ from typing import Any
 from mdpipe._ops.buffered import BufferedOp
 from mdpipe._ops.indexed_source import IndexedOp
 from mdpipe._ops.op import Op
+from mdpipe._ops.windowed_source import WindowedOp
 from mdpipe._plan.plan import Calls, Plan, PlanNode, PoolSize, RngId
 from mdpipe._plan.settings import Settings
 from mdpipe._plan.traits import Traits
@@ -86,7 +87,7 @@ def make_plan(root: Node, settings: Settings, epochs: int | None) -> tuple[Plan,
             functions=node.op.function_names(),
             align=align if traits.group == 1 else 1,
             rows_per_step=per_step,
-            buffer=node.op.buffer_info() if isinstance(node.op, BufferedOp) else None,
+            buffer=node.op.buffer_info() if isinstance(node.op, BufferedOp | WindowedOp) else None,
             may_share=on_branch and not settings.from_loader and _needs_no_process(node),
         )
 

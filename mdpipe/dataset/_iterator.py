@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any, Generic, TypeVar
 
 from mdpipe._metrics.stats import Stats
@@ -12,8 +13,8 @@ from mdpipe._plan.settings import MAX_CONCURRENCY, MAX_DEPTH, MAX_WORKERS, Setti
 from mdpipe._schedule.resume import Cursor
 from mdpipe._util.checks import check_int
 from mdpipe.dataset import _launch, _ranks, _tree
-from mdpipe.dataset._graph import Node
-from mdpipe.dataset._state import StateFormat
+from mdpipe.dataset._graph import Node, make_plan
+from mdpipe.dataset._state import StateFormat, graph_of
 
 _T = TypeVar("_T")
 _Self = TypeVar("_Self", bound="Iterator[Any]")
@@ -45,7 +46,13 @@ class Iterator(Generic[_T]):
         self._closes_itself = closes_itself
         self._convert = convert
         self._columns = root.columns
-        self._run = run = _launch.start(root, settings, epochs, quiet)
+        self._root = root
+        self._launch = partial(_launch.start, settings=settings, epochs=epochs, quiet=quiet)
+        self._start(root)
+
+    def _start(self, root: Node) -> None:
+        self._running = root
+        self._run = run = self._launch(root)
         self._close = weakref.finalize(self, run.close)
         self._state = StateFormat(root, run.plan)
 
@@ -153,6 +160,11 @@ class Iterator(Generic[_T]):
         """Go on from a saved position, under the seed that it was saved with, at any worker count."""
         self._check_open()
         self._run.position()  # refuses an iterator that keeps no order
+        if (root := graph_of(state, self._root)) is not self._running:
+            # A state that is refused must leave this iterator as it was.
+            StateFormat(root, make_plan(root, self._run.plan.settings, self._epochs)[0]).read(state)
+            self._close()
+            self._start(root)
         self._run.move_to(*self._state.read(state))
 
     def _check_open(self) -> None:

@@ -65,5 +65,5 @@ def _tuning(root: Node, plan: Plan) -> tuple[Plan, Sizes, Callable[[Tuned], None
     from mdpipe.dataset import _tuned
 
     tree = _tree.describe(root, plan.root)
-    plan, sizes = (plan, {}) if loaded is None else _tuned.starting_from(loaded, plan, tree)
+    plan, sizes = (plan, {}) if loaded is None else _tuned.starting_from(loaded, plan, tree, root)
     return plan, sizes, partial(_tuned.save, plan.settings, tree) if saves else None

@@ -6,13 +6,13 @@ import hashlib
 import json
 from collections.abc import Mapping
 from functools import cached_property
-from itertools import zip_longest
+from itertools import chain, zip_longest
 from typing import Any
 
 from mdpipe._plan.plan import Plan
 from mdpipe._runtime.trainer.run import Position
 from mdpipe._schedule.resume import Cursor
-from mdpipe.dataset import _elastic, _tree
+from mdpipe.dataset import _elastic, _old_order, _tree
 from mdpipe.dataset._graph import Node
 
 VERSION = 2  # version 1 is a subset of it
@@ -20,6 +20,21 @@ VERSION = 2  # version 1 is a subset of it
 
 def checksum(value: Any) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def _op_checksums(root: Node) -> list[str]:
+    return [checksum([*node.traits.fingerprint(), node.op.fingerprint()]) for node in root.walk()]
+
+
+def graph_of(state: Any, root: Node) -> Node:
+    """`root`, or the graph that an earlier version made of it, if the state is from that."""
+    try:
+        first = state if isinstance(state, Mapping) else state[0]
+        theirs = [each for _, each in first["pipeline"]["ops"]]
+    except (TypeError, ValueError, LookupError):
+        return root  # reading it will say what is wrong
+    graphs = chain([root], _old_order.graphs(root))
+    return next((graph for graph in graphs if _op_checksums(graph) == theirs), root)
 
 
 class StateFormat:
@@ -30,9 +45,7 @@ class StateFormat:
     @cached_property
     def _identity(self) -> dict[str, Any]:
         """Shards and batch sizes stand apart from the ops, since a job may resume on other ranks."""
-        ops = []
-        for node, placed in zip(self._root.walk(), self._plan.root.walk()):
-            ops.append([placed.name, checksum([*node.traits.fingerprint(), node.op.fingerprint()])])
+        ops = [[placed.name, own] for placed, own in zip(self._plan.root.walk(), _op_checksums(self._root))]
         return {
             "ops": ops,
             "batch_sizes": [node.traits.group for node in self._root.walk() if node.traits.batches],

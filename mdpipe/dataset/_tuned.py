@@ -14,13 +14,19 @@ from mdpipe._runtime.log import log
 from mdpipe._runtime.messages import Sizes, Tuned
 from mdpipe._tune import saved
 from mdpipe._util.files import write_atomically
+from mdpipe.dataset import _old_order
+from mdpipe.dataset._graph import Node
 
 _results: dict[str, dict[str, Any]] = {}  # by path, then by pipeline: a file holds all of the process's
 
 
-def starting_from(loaded: saved.Saved, plan: Plan, tree: dict[str, Any]) -> tuple[Plan, Sizes]:
+def starting_from(loaded: saved.Saved, plan: Plan, tree: dict[str, Any], root: Node) -> tuple[Plan, Sizes]:
+    names: dict[str, str | None] = _old_order.stage_names(root, plan)
+    if not any({op.name for op in each.ops} == names.keys() for each in loaded.pipelines) or plan.cluster:
+        names = {node.name: node.name for node in plan.stages}
+    saved_as = {now: old for old, now in names.items()}
     try:
-        found = loaded.match([node.name for node in plan.stages], tree)
+        found = loaded.match(list(names), tree)
     except ValueError as error:
         log(WARNING, f"{error}; it starts from its own settings")
         return plan, {}
@@ -28,7 +34,7 @@ def starting_from(loaded: saved.Saved, plan: Plan, tree: dict[str, Any]) -> tupl
     fitted = found.fit(limits.detect(settings.cpu_budget, settings.memory_budget, settings.local_ranks))
     sizes: Sizes = {}
     for node in plan.stages:
-        op = fitted[node.name]
+        op = fitted[saved_as[node.name]]
         workers = max(node.pool.min_workers, min(op.workers, node.pool.max_workers or MAX_WORKERS))
         concurrency = op.concurrency if node.calls.concurrency == "auto" else None
         sizes[node.name] = workers, min(op.depth, MAX_DEPTH), concurrency

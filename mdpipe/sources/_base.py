@@ -16,6 +16,7 @@ from mdpipe import config
 from mdpipe._ops.indexed_source import IndexedOp, ReaderOp
 from mdpipe._ops.order import Selection
 from mdpipe._ops.split_source import SplitReaderOp
+from mdpipe._ops.windowed_source import WindowedOp
 from mdpipe._plan.plan import PoolSize
 from mdpipe._readers.contract import IndexedReader, SplitReader, read_rows
 from mdpipe._schedule.task import PassId
@@ -26,7 +27,6 @@ from mdpipe.dataset import Dataset, _nodes
 from mdpipe.dataset._graph import Node
 from mdpipe.samplers import DistributedSampler, SubsetSampler, _select
 
-_SHUFFLE_ROWS = 10_000
 _SAMPLING = ("num_samples", "shuffle", "num_shards", "shard_id")
 
 
@@ -36,11 +36,17 @@ class Shuffle(str, enum.Enum):
     __module__ = "mdpipe"
 
     GLOBAL = "global"
-    """Its files and their splits, and then its rows through a buffer of 10,000."""
+    """Its files and their splits, and the rows of many of those together."""
     FILES = "files"
     """Only its files and their splits."""
     FALSE = "false"
     """Not at all."""
+    INFILE = "infile"
+    """The rows of each file. The files keep their order."""
+    PARTIAL = "partial"
+    """The same as GLOBAL, for MindSpore's scripts."""
+    ADAPTIVE = "adaptive"
+    """The same as GLOBAL, for MindSpore's scripts."""
 
 
 def check_shards(num_shards: int | None, shard_id: int | None) -> tuple[int, int]:
@@ -165,15 +171,18 @@ class SplitSource(Source):
         shard_id: int | None,
     ) -> None:
         if not isinstance(shuffle, bool | Shuffle | None):
-            raise TypeError(f"shuffle must be True, False, Shuffle.GLOBAL or Shuffle.FILES, not {shuffle!r}")
+            raise TypeError(
+                f"shuffle must be True, False or a Shuffle, such as Shuffle.FILES, not {shuffle!r}"
+            )
         if not isinstance(shuffle, Shuffle):
             shuffle = Shuffle.FALSE if shuffle is False else Shuffle.GLOBAL
         self._reader = reader
         op = SplitReaderOp(reader, shuffle is not Shuffle.FALSE, *check_shards(num_shards, shard_id))
+        if shuffle not in (Shuffle.FALSE, Shuffle.FILES):
+            by_file, window = shuffle is Shuffle.INFILE, config.get_shuffle_window_bytes()
+            op = WindowedOp(reader, True, op.num_shards, op.shard_id, by_file=by_file, window_bytes=window)
         if op.num_shards > 1:
             op.count_rows()
         pool = _nodes.pool(num_parallel_workers)
         node = Node(op_name, op, (), tuple(reader.columns), self._arguments(), pool)
-        if shuffle is Shuffle.GLOBAL:
-            node = Dataset(node).shuffle(_SHUFFLE_ROWS)._node
         super().__init__(limited(node, num_samples))

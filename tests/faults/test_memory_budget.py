@@ -104,7 +104,7 @@ def test_pinned_workers_that_outgrow_the_budget_are_named_once(caplog):
 
 
 @slow
-def test_a_shuffle_buffer_past_the_budget_is_named_before_the_first_row(tmp_path, caplog):
+def test_a_shuffle_window_past_the_budget_is_named_before_the_first_row(tmp_path, caplog):
     table = pa.table({"n": np.arange(2000), "image": [bytes(110_000)] * 2000})
     pq.write_table(table, tmp_path / "images.parquet", row_group_size=50)
     del table
@@ -120,7 +120,7 @@ def test_a_shuffle_buffer_past_the_budget_is_named_before_the_first_row(tmp_path
         assert (first + values(iterator))[:50] == roomy
     assert warnings(caplog, "budget") == before
     (said,) = before
-    assert "shuffle buffer of ShuffleOp" in said and "Shuffle.FILES" in said
+    assert "shuffle window of ParquetOp" in said and "set_shuffle_window_bytes" in said
 
 
 def text_files(folder, count):
