@@ -7,12 +7,8 @@ from typing import Any
 
 import numpy as np
 
-<<<<<<< Updated upstream
-from mdpipe._kernels.decode import Decode, DecodeCrop, DecodeShrink
-=======
 from mdpipe._kernels import native
-from mdpipe._kernels.decode import Decode, DecodeCrop
->>>>>>> Stashed changes
+from mdpipe._kernels.decode import Decode, DecodeCrop, DecodeShrink
 from mdpipe._kernels.libraries import opencv
 from mdpipe._kernels.resize import Resize, ResizedCrop
 from mdpipe._kernels.step import F32, U8, Array, Step, Uniforms

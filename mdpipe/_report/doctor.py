@@ -19,13 +19,8 @@ from mdpipe._runtime import limits, ranks
 from mdpipe._shm import segment
 
 _REQUIRED = (
-<<<<<<< Updated upstream
-    "charset-normalizer", "cloudpickle", "multiprocess", "numpy", "psutil", "pyarrow", "simplejpeg",
-    "threadpoolctl", "tqdm", "xopen", "xxhash",
-=======
     "charset-normalizer", "cloudpickle", "ml-dtypes", "multiprocess", "numpy", "psutil", "pyarrow",
-    "simplejpeg", "threadpoolctl", "tqdm", "xopen",
->>>>>>> Stashed changes
+    "simplejpeg", "threadpoolctl", "tqdm", "xopen", "xxhash",
 )  # fmt: skip
 _OPENCV = tuple(f"opencv{part}-python{end}" for part in ("", "-contrib") for end in ("-headless", ""))
 _OPTIONAL = ("pillow", "torch", "torchvision", "jax", "datasets", "ray", "mindspore")

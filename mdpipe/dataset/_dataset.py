@@ -137,12 +137,8 @@ class Dataset(Readable):
             batched=batched, group_size=batched and group, stateful=stateful, worker_init=worker_init
         )
         columns = _nodes.columns_after(node, inputs or (node.columns and node.columns[:1]), outputs)
-<<<<<<< Updated upstream
-        params |= _given(concurrency=concurrency, retries=retries or None)
-        params |= {} if roles is None else {"roles": dict(roles)}
-=======
         params |= _given(concurrency=concurrency, retries=retries or None, offload=bool(offload))
->>>>>>> Stashed changes
+        params |= {} if roles is None else {"roles": dict(roles)}
         pool = _nodes.pool(num_parallel_workers, max_workers, pinned)
         calls = _nodes.calls(concurrency, retries, flatten(functions), stateful)
         mapped = self._wrap(Node("MapOp", op, (node,), columns, params, pool, calls=calls))
