@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
 from itertools import pairwise
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from mdpipe._readers.contract import Unreadable
 from mdpipe._shm.columns import Values, offsets_of
 
 Shape = tuple[int, ...]
@@ -54,20 +52,3 @@ def floats(name: str, parts: list[Any], dtype: np.dtype[Any]) -> tuple[NDArray[A
     if over.any():
         raise ValueError(f"column {name!r} ends in the middle of a number")
     return np.frombuffer(b"".join(parts), dtype), counts
-
-
-def apart(
-    decode: Callable[[int, int], list[Values]], start: int, stop: int
-) -> Iterator[list[Values] | Unreadable]:
-    """`decode(start, stop)`. If it finds a bad row, it is called on halves until that row stands alone."""
-    try:
-        piece = decode(start, stop)
-    except ValueError as error:
-        if stop - start == 1:
-            yield Unreadable(error)
-            return
-    else:
-        yield piece
-        return
-    yield from apart(decode, start, (start + stop) // 2)
-    yield from apart(decode, (start + stop) // 2, stop)
