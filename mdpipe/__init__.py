@@ -25,6 +25,7 @@ _HOMES = {
     "SubsetSampler WeightedRandomSampler",
     "sources": "ArrowDataset CSVDataset Cifar10Dataset Cifar100Dataset GeneratorDataset ImageFolderDataset "
     "HuggingFaceDataset JsonlDataset MnistDataset NumpySlicesDataset ParquetDataset Shuffle TextFileDataset "
+    "CocoDataset MindDataset Schema TFRecordDataset VOCDataset "
     "WebDataset PaddedDataset from_reader",
 }
 _MODULES = ("config", "engine", "samplers", "sources", "transforms", "vision")
@@ -50,17 +51,22 @@ if _typing.TYPE_CHECKING:
     from mdpipe.sources import ArrowDataset as ArrowDataset
     from mdpipe.sources import Cifar10Dataset as Cifar10Dataset
     from mdpipe.sources import Cifar100Dataset as Cifar100Dataset
+    from mdpipe.sources import CocoDataset as CocoDataset
     from mdpipe.sources import CSVDataset as CSVDataset
     from mdpipe.sources import GeneratorDataset as GeneratorDataset
     from mdpipe.sources import HuggingFaceDataset as HuggingFaceDataset
     from mdpipe.sources import ImageFolderDataset as ImageFolderDataset
     from mdpipe.sources import JsonlDataset as JsonlDataset
+    from mdpipe.sources import MindDataset as MindDataset
     from mdpipe.sources import MnistDataset as MnistDataset
     from mdpipe.sources import NumpySlicesDataset as NumpySlicesDataset
     from mdpipe.sources import PaddedDataset as PaddedDataset
     from mdpipe.sources import ParquetDataset as ParquetDataset
+    from mdpipe.sources import Schema as Schema
     from mdpipe.sources import Shuffle as Shuffle
     from mdpipe.sources import TextFileDataset as TextFileDataset
+    from mdpipe.sources import TFRecordDataset as TFRecordDataset
+    from mdpipe.sources import VOCDataset as VOCDataset
     from mdpipe.sources import WebDataset as WebDataset
     from mdpipe.sources import from_reader as from_reader
     from mdpipe.sources._kinds import *  # noqa: F403

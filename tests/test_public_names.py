@@ -14,6 +14,7 @@ TOP = """
     NumpySlicesDataset OpStats PKSampler ParquetDataset PipelineError Profiler RandomSampler Sampler
     SequentialSampler Shuffle Stats SubsetRandomSampler SubsetSampler TextFileDataset TrainResult
     WeightedRandomSampler config deserialize from_reader mix rng samplers serialize sources train
+    CocoDataset MindDataset Schema TFRecordDataset VOCDataset
     transforms vision zip WebDataset
 """
 SOURCES = "IndexedReader SplitReader Unreadable check_reader from_reader"

@@ -85,7 +85,9 @@ def _entry(data: bytes, at: int, end: int) -> tuple[bytes, int, list[Field]]:
                     if listed[0] != kind:  # a list of the same kind adds to the one before
                         kind, values = listed[0], []
                     wires = _SIZED, _UNPACKED[kind]
-                    values += [each for each in _fields(data, *listed[2:]) if each[0] == 1 and each[1] in wires]
+                    values += [
+                        each for each in _fields(data, *listed[2:]) if each[0] == 1 and each[1] in wires
+                    ]
     return name, kind, values
 
 
@@ -183,7 +185,9 @@ def _column(feature: Feature, cells: Sequence[tuple[int, Any]]) -> Values:
     if kind == BYTES and feature.type == "uint8":
         return [_bytes(name, part, feature.shape) for part in parts]
     if kind == BYTES or feature.type == "string":
-        raise ValueError(f"its feature {name!r} has {_KIND_NAMES[kind]}, which cannot be read as {feature.type}")
+        raise ValueError(
+            f"its feature {name!r} has {_KIND_NAMES[kind]}, which cannot be read as {feature.type}"
+        )
     flat, counts = floats(name, parts, np.dtype("<f4")) if kind == FLOATS else _varints(name, parts)
     with np.errstate(invalid="ignore", over="ignore"):
         return rows_of(name, flat.astype(feature.type), counts, shape)
@@ -208,7 +212,9 @@ def _bytes(name: str, part: Any, shape: Shape | None) -> NDArray[np.uint8]:
     if isinstance(part, list):
         count, width = len(part), max(map(len, part), default=0) * (shape is None)
         if count * width > max(_MAX_PADDED_BYTES, 8 * sum(map(len, part))):
-            raise ValueError(f"padding the strings of {name!r} would take {count * width} bytes; give a schema")
+            raise ValueError(
+                f"padding the strings of {name!r} would take {count * width} bytes; give a schema"
+            )
         part = b"".join([bytes(each).ljust(width) for each in part])
     array = np.frombuffer(part, np.uint8)
     return array if shape is None or fits(shape, count) else array.reshape(fitted(name, shape, len(array)))

@@ -76,7 +76,9 @@ def _slices(file: DataFile, starts: Indices, stops: Indices, is_minor: bool) -> 
     if len(found) == len(begins):
         return found
     for data, (start, _), (first, last) in zip(found, runs, pairwise(cuts)):
-        rows += [data[begin - start : end - start] for begin, end in zip(begins[first:last], ends[first:last])]
+        rows += [
+            data[begin - start : end - start] for begin, end in zip(begins[first:last], ends[first:last])
+        ]
     return rows
 
 
@@ -102,16 +104,22 @@ class MindFrames(FileSplits):
         # Each row stands in it twice: for its raw part, and for its blob.
         counts = (2 * self._counts).tolist()
         self.index = Index(files, "mindrecord 1", mindrecord_file.scan, mindrecord_file.from_database, counts)
-        self._totals: dict[int, Bounds] = {}  # A shuffle by row visits more files than the index keeps loaded.
+        self._totals: dict[
+            int, Bounds
+        ] = {}  # A shuffle by row visits more files than the index keeps loaded.
 
     def _choose(self, names: Sequence[str]) -> None:
         schema = self._schema
         if missing := [name for name in names if name not in schema.fields]:
             raise ValueError(f"there is no column {missing[0]!r}; the columns are {list(schema.fields)}")
         self.fields = [schema.fields[name] for name in names]
-        self._parts = [[each for each in self.fields if (each.name in schema.blobs) == part] for part in (RAW, BLOB)]
+        self._parts = [
+            [each for each in self.fields if (each.name in schema.blobs) == part] for part in (RAW, BLOB)
+        ]
         # For each file, the bytes of the parts that are read.
-        self._bytes = np.array([layout.sizes.sum(1) for layout in self._layouts]) * list(map(bool, self._parts))
+        self._bytes = np.array([layout.sizes.sum(1) for layout in self._layouts]) * list(
+            map(bool, self._parts)
+        )
 
     def only(self, name: str) -> MindFrames:
         narrow = copy.copy(self)
@@ -177,10 +185,14 @@ class MindFrames(FileSplits):
             if fields:
                 try:
                     stored = list(piece[part])
-                    parsed = blob_columns(stored, fields, self._schema) if part else raw_columns(stored, fields)
+                    parsed = (
+                        blob_columns(stored, fields, self._schema) if part else raw_columns(stored, fields)
+                    )
                 except ValueError as error:
                     where = f"the record at byte {piece[2][0][part]} of {self._files[splits[0]].path}"
-                    raise ValueError(f"{where}{' or a later one' * (len(splits) > 1)} is bad: {error}") from None
+                    raise ValueError(
+                        f"{where}{' or a later one' * (len(splits) > 1)} is bad: {error}"
+                    ) from None
                 columns.update(zip([field.name for field in fields], parsed))
         return [columns[field.name] for field in self.fields]
 
@@ -238,7 +250,9 @@ class MindReader(IndexedReader):
         if (is_stored := indices < self.stored_rows).all():
             return self._stored(indices)
         columns = map(iter, self.read(indices[is_stored], allocate))
-        return [[next(rows) if each else pad for each in is_stored] for rows, pad in zip(columns, self._padding)]
+        return [
+            [next(rows) if each else pad for each in is_stored] for rows, pad in zip(columns, self._padding)
+        ]
 
     def _stored(self, indices: Indices) -> list[Values]:
         order = indices.argsort()
@@ -246,7 +260,9 @@ class MindReader(IndexedReader):
         splits = self._firsts.searchsorted(rising, side="right") - 1
         rows = rising - self._firsts[splits]
         cuts = [0, *((splits[1:] != splits[:-1]).nonzero()[0] + 1).tolist(), len(rows)]
-        raws, blobs, offsets = zip(*(self._frames.fetch(int(splits[a]), rows[a:b]) for a, b in pairwise(cuts)))
+        raws, blobs, offsets = zip(
+            *(self._frames.fetch(int(splits[a]), rows[a:b]) for a, b in pairwise(cuts))
+        )
         back = order.argsort()
         places = back.tolist()
         piece = [list(map(list(chain(*part)).__getitem__, places)) for part in (raws, blobs)]

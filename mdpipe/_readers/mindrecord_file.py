@@ -137,7 +137,9 @@ def scan(file: DataFile) -> NDArray[np.int64]:
     """For the index: the running total of the sizes of all the raw parts, and then of all the blobs."""
     layout, sizes = header_of(file).layout, array("q", [0])
     for part in (RAW, BLOB):
-        for start, size, rows in zip(layout.starts[part].tolist(), layout.sizes[part].tolist(), np.diff(layout.firsts)):
+        for start, size, rows in zip(
+            layout.starts[part].tolist(), layout.sizes[part].tolist(), np.diff(layout.firsts)
+        ):
             data, at = file.read(start, start + size), 0
             for left in reversed(range(rows)):
                 length = PREFIX + int.from_bytes(data[at : at + PREFIX], "little")
@@ -168,7 +170,9 @@ def from_database(file: DataFile) -> NDArray[np.int64] | None:
         address = f"file:{urllib.parse.quote(os.fsencode(path))}?mode=ro&immutable=1"
         connection = stack.enter_context(contextlib.closing(sqlite3.connect(address, uri=True)))
         # A view of this name could compute for ever.
-        if connection.execute("SELECT type FROM sqlite_master WHERE name = 'INDEXES'").fetchall() == [("table",)]:
+        if connection.execute("SELECT type FROM sqlite_master WHERE name = 'INDEXES'").fetchall() == [
+            ("table",)
+        ]:
             found = np.fromiter(connection.execute(_LENGTHS, [layout.rows + 1]), "i8,i8").view(np.int64)
             sizes = found.reshape(layout.rows, 2).T
             totals = np.cumsum(np.concatenate([[0], *sizes]))

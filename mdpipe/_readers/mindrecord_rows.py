@@ -16,7 +16,9 @@ from mdpipe._shm.columns import Values
 
 _BIG_SIZE = struct.Struct(">Q").unpack_from
 # For each byte of two-bit codes, the widths of its four integers.
-_WIDTHS = (1 << (np.arange(256)[:, None] >> [6, 4, 2, 0] & 3)).astype(np.uint8, order="C").view(np.uint32)[:, 0]
+_WIDTHS = (
+    (1 << (np.arange(256)[:, None] >> [6, 4, 2, 0] & 3)).astype(np.uint8, order="C").view(np.uint32)[:, 0]
+)
 
 
 def _check_lengths(parts: list[bytes]) -> None:
@@ -46,7 +48,10 @@ def _scalars(field: Field, values: list[Any]) -> Values:
         raise ValueError(f"column {field.name!r} holds {values[0]!r:.40}, which is no {field.type}")
     if field.type == "string":
         return values
-    if kinds == {int} and not np.iinfo(field.type).min <= min(values) <= max(values) <= np.iinfo(field.type).max:
+    if (
+        kinds == {int}
+        and not np.iinfo(field.type).min <= min(values) <= max(values) <= np.iinfo(field.type).max
+    ):
         raise ValueError(f"column {field.name!r} holds {values[0]}, which is no {field.type}")
     with np.errstate(over="ignore"):
         return np.array(values, field.type)
@@ -80,11 +85,15 @@ def _arrays(field: Field, cells: list[memoryview]) -> Values:
     if field.type == "bytes":
         return list(map(as_bytes_cell, cells))
     dtype = np.dtype(field.type)
-    flat, counts = floats(field.name, cells, dtype) if dtype.kind == "f" else _integers(field.name, cells, dtype)
+    flat, counts = (
+        floats(field.name, cells, dtype) if dtype.kind == "f" else _integers(field.name, cells, dtype)
+    )
     return rows_of(field.name, flat.astype(dtype), counts, field.shape or ())
 
 
-def _integers(name: str, cells: list[memoryview], dtype: np.dtype[Any]) -> tuple[NDArray[Any], NDArray[np.int64]]:
+def _integers(
+    name: str, cells: list[memoryview], dtype: np.dtype[Any]
+) -> tuple[NDArray[Any], NDArray[np.int64]]:
     """A cell has its count (4 bytes), two bits for the width of each integer, and then the integers."""
     damaged = ValueError(f"the integers of column {name!r} do not fit their count and widths")
     sizes = sizes_of(cells)
@@ -106,7 +115,10 @@ def _integers(name: str, cells: list[memoryview], dtype: np.dtype[Any]) -> tuple
         widths = widths[np.tile([True, False], len(cells)).repeat(np.stack([counts, spare], 1).ravel())]
     ends, widest = widths.cumsum(dtype=np.int64), int(widths.max())
     lasts = counts.cumsum() - 1
-    if widest > dtype.itemsize or (np.where(lasts < 0, 0, ends[lasts]) != (sizes - 4 - code_sizes).cumsum()).any():
+    if (
+        widest > dtype.itemsize
+        or (np.where(lasts < 0, 0, ends[lasts]) != (sizes - 4 - code_sizes).cumsum()).any()
+    ):
         raise damaged
     # Each integer is read with the bytes before it, which a shift then drops, keeping the sign.
     wide = np.ndarray((len(body) - 7,), f"<i{widest}", body, 8 - widest, (1,))
@@ -122,7 +134,9 @@ def padding_row(sample: Any, fields: Sequence[Field]) -> list[Any]:
             if field.type == "string":
                 row.append(value if isinstance(value, str) else _scalars(field, [value]))
             elif field.type == "bytes":
-                row.append(as_bytes_cell(value.encode() if isinstance(value, str) else memoryview(value).tobytes()))
+                row.append(
+                    as_bytes_cell(value.encode() if isinstance(value, str) else memoryview(value).tobytes())
+                )
             else:
                 given = np.frombuffer(value, field.type) if isinstance(value, bytes) else np.asarray(value)
                 array = given.astype(field.type)

@@ -52,7 +52,9 @@ class TFRecordFrames(FileSplits):
         self.compression = compression or framing.compression_of(files[0].read(0, HEAD))
         super().__init__(files, [1] * len(files), self.compression)
         dali = None if self.compression else framing.from_dali
-        self.index = Index(files, f"tfrecord 1 {self.compression}", partial(framing.scan, self.compression), dali)
+        self.index = Index(
+            files, f"tfrecord 1 {self.compression}", partial(framing.scan, self.compression), dali
+        )
 
     def first_records(self) -> tuple[int, list[tuple[int, bytes]]]:
         """The first file that has any, and the offset and bytes of a few."""
@@ -157,7 +159,9 @@ class TFRecordReader(ParsingReader):
                 raise ValueError("it fails its CRC")
             return features_of(record[HEAD:-TAIL], names)
         except ValueError as error:
-            raise ValueError(f"the columns cannot be taken from {frames.place(split, offset)}: {error}") from None
+            raise ValueError(
+                f"the columns cannot be taken from {frames.place(split, offset)}: {error}"
+            ) from None
 
     @cached_property
     def _parser(self) -> ExampleParser:

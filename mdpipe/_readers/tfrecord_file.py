@@ -35,7 +35,9 @@ def masked(crc: Any) -> Any:
 @functools.lru_cache(maxsize=4096)
 def length_in(head: bytes) -> int | None:
     """The length of the payload, or None if its check fails."""
-    is_sound = len(head) == HEAD and masked(google_crc32c.value(head[:8])) == int.from_bytes(head[8:], "little")
+    is_sound = len(head) == HEAD and masked(google_crc32c.value(head[:8])) == int.from_bytes(
+        head[8:], "little"
+    )
     return int.from_bytes(head[:8], "little") if is_sound else None
 
 
@@ -83,7 +85,11 @@ class _Inflated(io.RawIOBase):
 def opened(file: DataFile, compression: str, start: int = 0) -> Iterator[IO[bytes]]:
     with file.open() as raw:
         raw.seek(start)
-        yield io.BufferedReader(_Inflated(raw, _WINDOW_BITS[compression]), _BUFFER_BYTES) if compression else raw
+        yield (
+            io.BufferedReader(_Inflated(raw, _WINDOW_BITS[compression]), _BUFFER_BYTES)
+            if compression
+            else raw
+        )
 
 
 def place(file: DataFile, offset: int, compression: str) -> str:

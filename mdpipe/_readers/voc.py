@@ -34,7 +34,10 @@ def _number(parent: ElementTree.Element, tag: str) -> float:
     try:
         return float(text or 0)
     except ValueError:
-        if tag in ("difficult", "truncated"):  # Labelling tools write "Unspecified", which MindSpore takes for 0.
+        if tag in (
+            "difficult",
+            "truncated",
+        ):  # Labelling tools write "Unspecified", which MindSpore takes for 0.
             return 0
         raise ValueError(f"<{tag}> holds {text!r:.60}, not a number") from None
 
@@ -44,7 +47,9 @@ def _object(element: ElementTree.Element) -> _Object:
         raise ValueError("an <object> has no <bndbox>")
     left, top, right, bottom = corners = [_number(box, tag) for tag in ("xmin", "ymin", "xmax", "ymax")]
     if not (0 < left < right < 2**31 and 0 < top < bottom < 2**31):
-        raise ValueError(f"the box {corners} must have 0 < xmin < xmax and 0 < ymin < ymax: VOC counts from 1")
+        raise ValueError(
+            f"the box {corners} must have 0 < xmin < xmax and 0 < ymin < ymax: VOC counts from 1"
+        )
     flags = [_number(element, tag) for tag in ("difficult", "truncated")]
     if not all(0 <= flag < 2**32 for flag in flags):
         raise ValueError(f"<difficult> and <truncated> must be 0 or 1, not {flags}")

@@ -5,6 +5,8 @@ import typing as _typing
 from mdpipe._util import lazy as _lazy
 
 if _typing.TYPE_CHECKING:
+    from mdpipe.sources._annotated import CocoDataset as CocoDataset
+    from mdpipe.sources._annotated import VOCDataset as VOCDataset
     from mdpipe.sources._arrow import ArrowDataset as ArrowDataset
     from mdpipe.sources._arrow import ParquetDataset as ParquetDataset
     from mdpipe.sources._base import Shuffle as Shuffle
@@ -19,16 +21,20 @@ if _typing.TYPE_CHECKING:
     from mdpipe.sources._generator import GeneratorDataset as GeneratorDataset
     from mdpipe.sources._generator import PaddedDataset as PaddedDataset
     from mdpipe.sources._huggingface import HuggingFaceDataset as HuggingFaceDataset
+    from mdpipe.sources._mindrecord import MindDataset as MindDataset
     from mdpipe.sources._mnist import MnistDataset as MnistDataset
+    from mdpipe.sources._schema import Schema as Schema
     from mdpipe.sources._slices import NumpySlicesDataset as NumpySlicesDataset
     from mdpipe.sources._text import CSVDataset as CSVDataset
     from mdpipe.sources._text import JsonlDataset as JsonlDataset
     from mdpipe.sources._text import TextFileDataset as TextFileDataset
+    from mdpipe.sources._tfrecord import TFRecordDataset as TFRecordDataset
     from mdpipe.sources._webdataset import WebDataset as WebDataset
 else:
     __getattr__ = _lazy.exports(
         globals(),
         {
+            "_annotated": "CocoDataset VOCDataset",
             "_arrow": "ArrowDataset ParquetDataset",
             "_base": "Shuffle",
             "_check": "check_reader",
@@ -38,9 +44,12 @@ else:
             "_from_reader": "from_reader",
             "_generator": "GeneratorDataset PaddedDataset",
             "_huggingface": "HuggingFaceDataset",
+            "_mindrecord": "MindDataset",
             "_mnist": "MnistDataset",
+            "_schema": "Schema",
             "_slices": "NumpySlicesDataset",
             "_text": "CSVDataset JsonlDataset TextFileDataset",
+            "_tfrecord": "TFRecordDataset",
             "_webdataset": "WebDataset",
         },
     )

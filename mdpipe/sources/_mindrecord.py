@@ -110,7 +110,13 @@ class MindDataset(Source):
             raise TypeError(f"shuffle must be True, False or a member of Shuffle, not {shuffle!r}")
         names = None if columns_list == [] else check_columns("columns_list", columns_list)
         padding = _check_padding(padded_sample, num_padded, names)
-        mode = shuffle if isinstance(shuffle, Shuffle) else Shuffle.FALSE if shuffle is False else Shuffle.ADAPTIVE
+        mode = (
+            shuffle
+            if isinstance(shuffle, Shuffle)
+            else Shuffle.FALSE
+            if shuffle is False
+            else Shuffle.ADAPTIVE
+        )
         by_file = mode in (Shuffle.FILES, Shuffle.INFILE)
         if by_file and (num_samples or padding):
             raise ValueError(f"shuffle={mode.name} cannot be given with num_samples or padded_sample")
@@ -128,7 +134,9 @@ class MindDataset(Source):
             chosen = _select(MindReader(frames), num_samples, shuffle, sampler, num_shards, shard_id)
             sampler = _PaddingLast(chosen, reader.stored_rows)
             num_samples = shuffle = num_shards = shard_id = None
-        self._make(IndexedSource, reader, num_samples, num_parallel_workers, shuffle, sampler, num_shards, shard_id)
+        self._make(
+            IndexedSource, reader, num_samples, num_parallel_workers, shuffle, sampler, num_shards, shard_id
+        )
 
     def _make(self, kind: Any, reader: Any, *arguments: Any) -> None:
         """Become either kind of source."""

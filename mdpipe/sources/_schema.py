@@ -100,7 +100,9 @@ class Schema:
 
     def _features(self, names: Sequence[str] | None) -> list[Feature]:
         features = {
-            each["name"]: Feature(each["name"], each["type"], tuple(each["shape"]) if "shape" in each else None)
+            each["name"]: Feature(
+                each["name"], each["type"], tuple(each["shape"]) if "shape" in each else None
+            )
             for each in self._document["columns"]
         }
         if not features:

@@ -22,7 +22,9 @@ def scope(ds, dtype, folder):
         return made
 
     def ordered(source):
-        return lambda *given, **more: source(*given, **({} if "sampler" in more else {"shuffle": False}) | more)
+        return lambda *given, **more: source(
+            *given, **({} if "sampler" in more else {"shuffle": False}) | more
+        )
 
     def column(data, name="n"):
         return [int(row[name].ravel()[0]) for row in data.create_dict_iterator(1, True)]
@@ -61,8 +63,14 @@ TFRECORD = [
     "tf('part1.tf', schema())",
     *(f"tf('types.tf', schema(({each.strip()})))" for each in _COLUMNS.strip().replace("\n", "|").split("|")),
     *(f"tf('empty.tf', columns_list=['{name}'])" for name in ("ints", "floats", "blank", "unset")),
-    *(f"tf('types.tf', at('schemas/{name}.json'))" for name in ("object", "list", "rank0", "rank2", "no_rank")),
-    *(f"tf('part0.tf', at('schemas/{name}.json'))" for name in ("no_columns", "many_rows", "no_rows", "lost")),
+    *(
+        f"tf('types.tf', at('schemas/{name}.json'))"
+        for name in ("object", "list", "rank0", "rank2", "no_rank")
+    ),
+    *(
+        f"tf('part0.tf', at('schemas/{name}.json'))"
+        for name in ("no_columns", "many_rows", "no_rows", "lost")
+    ),
     "tf('types.tf', at('schemas/object.json'), ['n', 'four'])",
     "tf('part0.tf', ds.Schema(at('schemas/rows.json')))",
     "tf('part0.tf', at('schemas/rows.json'), num_samples=3)",
@@ -169,7 +177,10 @@ ANNOTATED = [
     "voc().get_class_indexing()",
     f"voc(extra_metadata=True){_RENAMED}",
     f"voc('Detection', extra_metadata=True){_RENAMED}",
-    *(f"voc('Detection', '{usage}', decode=True)" for usage in ("train", "val", "zero", "flat", "none", "lost")),
+    *(
+        f"voc('Detection', '{usage}', decode=True)"
+        for usage in ("train", "val", "zero", "flat", "none", "lost")
+    ),
     "voc('Detection', class_indexing={'cat': 7, 'bird': 2}, decode=True)",
     "voc('Detection', class_indexing={'bird': 2})",
     "voc('Detection', decode=True, num_shards=2, shard_id=1)",

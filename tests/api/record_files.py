@@ -132,13 +132,23 @@ def write_annotations(folder):
     polygons = [[1, 2, 3, 4, 5, 6.5], [1, 1, 2, 2, 3, 3, 4, 4]]
     notes = [
         {"image_id": 3, "category_id": 18, "iscrowd": 0, "segmentation": polygons},
-        {"image_id": 7, "category_id": 2, "iscrowd": 1, "segmentation": {"counts": [1, 2, 3], "size": [2, 3]}},
+        {
+            "image_id": 7,
+            "category_id": 2,
+            "iscrowd": 1,
+            "segmentation": {"counts": [1, 2, 3], "size": [2, 3]},
+        },
         {"image_id": 3, "category_id": 2, "iscrowd": 0, "segmentation": polygons[:1]},
         {"image_id": 9, "category_id": 2, "iscrowd": 0, "segmentation": polygons[1:]},
     ]
     for i, note in enumerate(notes):
         note |= {"id": 10 - i, "bbox": [i, 1.5, 2, 3], "keypoints": [i, 2, 2, 0, 0, 0], "num_keypoints": i}
-        segment = {"bbox": note["bbox"], "category_id": note["category_id"], "iscrowd": i % 2, "area": 6.7 + i}
+        segment = {
+            "bbox": note["bbox"],
+            "category_id": note["category_id"],
+            "iscrowd": i % 2,
+            "area": 6.7 + i,
+        }
         note |= {"caption": "é caption " + "s" * i, "segments_info": [segment] * (1 + i % 2)}
     whole = {
         "images": [{"id": number, "file_name": name} for number, name in names.items()],
