@@ -35,7 +35,7 @@ def _decode(encoded: memoryview) -> Array:
 
 
 def _encoded(data: Any) -> memoryview:
-    if isinstance(data, np.ndarray) and data.dtype.kind in "SO" and data.ndim == 0:
+    if isinstance(data, np.ndarray) and data.dtype.kind in "SO" and data.size == 1:
         data = data.tobytes() if data.dtype.kind == "S" else data.item()
     if isinstance(data, np.ndarray):
         if data.ndim != 1 or data.dtype != U8:

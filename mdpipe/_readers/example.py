@@ -107,7 +107,7 @@ def features_of(record: bytes, names: Sequence[str] | None) -> list[Feature]:
         if name not in kinds:
             raise ValueError(f"it has no feature {name!r}, only {sorted(kinds)}")
         if kinds[name] == UNSET:
-            raise ValueError(f"its feature {name!r} has no type; give a schema, or leave it out")
+            raise ValueError(f"its feature {name!r} has no list of values; leave it out of columns_list")
         features.append(Feature(name, _DEFAULT_TYPES[kinds[name]], None, kinds[name]))
     return features
 
@@ -183,7 +183,7 @@ def _column(feature: Feature, cells: Sequence[tuple[int, Any]]) -> Values:
     if kind == BYTES and feature.type == "string":
         return [_text(name, part, shape) for part in parts]
     if kind == BYTES and feature.type == "uint8":
-        return [_bytes(name, part, feature.shape) for part in parts]
+        return [_bytes(feature, part) for part in parts]
     if kind == BYTES or feature.type == "string":
         raise ValueError(
             f"its feature {name!r} has {_KIND_NAMES[kind]}, which cannot be read as {feature.type}"
@@ -206,18 +206,19 @@ def _text(name: str, part: Any, shape: Shape) -> Any:
     return np.array(texts, str).reshape(shape) if shape else texts[0]
 
 
-def _bytes(name: str, part: Any, shape: Shape | None) -> NDArray[np.uint8]:
-    """As in MindSpore, a shape counts the strings. Where it cannot, it is taken for that of the bytes."""
-    count = 1
+def _bytes(feature: Feature, part: Any) -> NDArray[np.uint8]:
+    """As in MindSpore, several strings are joined: with no schema, after spaces have made them equal."""
+    name, shape, count = feature.name, feature.shape or (), 1
     if isinstance(part, list):
-        count, width = len(part), max(map(len, part), default=0) * (shape is None)
+        count, width = len(part), 0 if feature.kind is None else max(map(len, part), default=0)
         if count * width > max(_MAX_PADDED_BYTES, 8 * sum(map(len, part))):
             raise ValueError(
                 f"padding the strings of {name!r} would take {count * width} bytes; give a schema"
             )
         part = b"".join([bytes(each).ljust(width) for each in part])
     array = np.frombuffer(part, np.uint8)
-    return array if shape is None or fits(shape, count) else array.reshape(fitted(name, shape, len(array)))
+    is_flat = feature.shape is None or (-1 in shape and fits(shape, count))  # it then counts the strings
+    return array if is_flat else array.reshape(fitted(name, shape, len(array)))
 
 
 def _varints(name: str, parts: list[Any]) -> tuple[NDArray[Any], NDArray[np.int64]]:

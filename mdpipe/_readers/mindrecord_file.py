@@ -1,6 +1,6 @@
 """The layout of a MindRecord file: a JSON header, and then pages of one size.
 
-A row has a raw part (its scalars and strings) and a blob (its bytes and arrays), each after its 8-byte length.
+A row has a raw part (its scalars and strings) and a blob (bytes and arrays), each after its 8-byte length.
 Rows come in groups. A group's blobs fill a page, and its raw parts lie together in a page of another kind.
 """
 

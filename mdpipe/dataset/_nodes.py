@@ -105,6 +105,17 @@ def take(node: Node, count: int) -> Node:
     return Node("TakeOp", TakeOp(count), (node,), node.columns, {"count": count})
 
 
+def shown(node: Node) -> Node:
+    """Without the column that `extra_metadata` adds, which MindSpore shows only under another name."""
+    names = tuple(name for name in node.columns or () if name != "_meta-filename")
+    hides = 0 < len(names) < len(node.columns or ())
+    return (
+        project(node, names)
+        if hides and any(each.params.get("extra_metadata") for each in node.walk())
+        else node
+    )
+
+
 def project(node: Node, names: tuple[str, ...]) -> Node:
     known_columns("columns", names, node)
     return Node("ProjectOp", EditOp(names), (node,), names, {"columns": names})

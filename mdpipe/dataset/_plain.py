@@ -17,7 +17,7 @@ from mdpipe._shm.bfloat import is_numeric
 from mdpipe._util.recorded import Recorded
 
 _DTYPES = ("data_type", "dtype", "output_type")
-_USERS_KEYS = ("class_indexing", "pad_info", "roles")  # dicts whose keys are no tags of ours
+_USERS_KEYS = ("class_indexing", "pad_info", "padded_sample", "roles")  # whose keys are no tags of ours
 _TRANSFORM_HOMES = {"": ("vision", "transforms"), "vision.py_transforms": ("vision.py_transforms",)}
 
 
@@ -34,6 +34,8 @@ def encode_arguments(arguments: Mapping[str, Any], most: float = math.inf) -> di
             encoded[name] = {key: _encode(each, most) for key, each in value.items()}
         elif name in ("prepend", "append") and isinstance(value, np.ndarray):  # their dtype matters
             encoded[name] = {"array": _encode(value, most), "dtype": value.dtype.str}
+        elif name == "schema" and isinstance(value, dict):  # JSON already
+            encoded[name] = value
         elif name in ("source", "data", "padded_samples"):
             encoded[name] = {"python": describe_function(value)}
         else:
@@ -95,7 +97,10 @@ def decode_arguments(arguments: Any) -> dict[str, Any]:
     decoded = {}
     for name, value in arguments.items():
         users = name in _USERS_KEYS and isinstance(value, dict)
-        decoded[name] = {key: _decode(each) for key, each in value.items()} if users else _decode(value)
+        if name == "schema":
+            decoded[name] = value
+        else:
+            decoded[name] = {key: _decode(each) for key, each in value.items()} if users else _decode(value)
     return decoded
 
 

@@ -45,7 +45,7 @@ class _LoopIterator(Iterator[list[Any]]):
     """The pipeline behind `for row in dataset`, which is kept from one loop to the next."""
 
     def __init__(self, root: Node, settings: Settings) -> None:
-        super().__init__(root, settings, None, _tensors)
+        super().__init__(_nodes.shown(root), settings, None, _tensors)
         self.settings = settings
 
     def can_serve(self, settings: Settings) -> bool:
@@ -93,7 +93,7 @@ class Readable:
         epoch, step = self._start()
         if 0 < num_epochs <= epoch:
             raise ValueError(f"set_init_step({self._init_step}) is past the end of {num_epochs} epochs")
-        rows = Iterator(node, settings, None if num_epochs == -1 else num_epochs, convert)
+        rows = Iterator(_nodes.shown(node), settings, None if num_epochs == -1 else num_epochs, convert)
         if self._init_step:
             go_to(rows, node, epoch, step)
         return rows

@@ -16,8 +16,8 @@ from mdpipe.sources._base import IndexedSource
 class CocoDataset(IndexedSource):
     """The images in `dataset_dir` that COCO's JSON file annotates. The columns after `image` follow `task`:
 
-    "Detection" gives `bbox` (float32, N x 4: x, y, width, height), `category_id` and `iscrowd` (uint32, N x 1).
-    "Panoptic" adds `area`. "Stuff" gives `segmentation` and `iscrowd`, "Keypoint" `keypoints` and
+    "Detection" gives `bbox` (float32, N x 4: x, y, width, height), `category_id` and `iscrowd` (uint32,
+    N x 1). "Panoptic" adds `area`. "Stuff" gives `segmentation` and `iscrowd`, "Keypoint" `keypoints` and
     `num_keypoints`, and "Captioning" `captions`. `image` is the file's bytes or, with `decode`, RGB pixels.
     `extra_metadata` adds `_meta-filename`, which shows once it is renamed.
     Rows are shuffled afresh each epoch unless `shuffle=False` or a `sampler` is given.
@@ -67,9 +67,10 @@ class CocoDataset(IndexedSource):
 class VOCDataset(IndexedSource):
     """The images of a Pascal VOC folder that `ImageSets` lists for `usage`.
 
-    "Segmentation" gives `image` and `target`: the files' bytes or, with `decode`, RGB pixels. "Detection" gives
-    `image`, `bbox` (float32, N x 4: x, y, width, height), `label`, `difficult` and `truncate` (uint32, N x 1).
-    Labels number the sorted names that occur; `class_indexing` selects names and gives their labels.
+    "Segmentation" gives `image` and `target`: the files' bytes or, with `decode`, RGB pixels.
+    "Detection" gives `image`, `bbox` (float32, N x 4: x, y, width, height), and `label`, `difficult` and
+    `truncate` (uint32, N x 1). Labels number the sorted names that occur; `class_indexing` selects names and
+    gives their labels.
     `extra_metadata` adds `_meta-filename`, which shows once it is renamed.
     Rows are shuffled afresh each epoch unless `shuffle=False` or a `sampler` is given.
     """

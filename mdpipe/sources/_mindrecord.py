@@ -2,16 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence, Sized
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from mdpipe._ops.order import Indices, Order, Selection
 from mdpipe._readers.files import DataFile, Path, StorageOptions, find_files
 from mdpipe._readers.mindrecord import MindFrames, MindReader, MindSplitReader, with_siblings
 from mdpipe._readers.overlap import each_of
 from mdpipe._util.checks import check_int
-from mdpipe.samplers import _BuiltIn, _select
 from mdpipe.sources._arguments import check_columns, refuse
 from mdpipe.sources._base import IndexedSource, Shuffle, Source, SplitSource
 
@@ -31,39 +28,6 @@ def find_mindrecords(given: Any, storage_options: StorageOptions) -> list[DataFi
     return with_siblings(files[0]) if len(files) == 1 else files
 
 
-@dataclass
-class _Padded(Order):
-    """Another order over `stored` rows, and then the rows that follow them."""
-
-    inner: Order
-    stored: int
-    length: int
-
-    def is_fixed(self) -> bool:
-        return self.inner.is_fixed()
-
-    def indices(self, key: int, positions: Indices) -> Indices:
-        indices, within = positions - self.inner.length + self.stored, positions < self.inner.length
-        indices[within] = self.inner.indices(key, positions[within])
-        return indices
-
-    def describe(self) -> str:
-        return f"padded({self.length}) of {self.inner.describe()}"
-
-
-class _PaddingLast(_BuiltIn):
-    def __init__(self, chosen: Any, stored: int) -> None:
-        if not isinstance(chosen, Selection):
-            raise ValueError("padded_sample needs a built-in sampler, or none")
-        self._chosen, self._stored = chosen, stored
-
-    def _selection(self, reader: Sized) -> Selection:
-        order, shards = self._chosen.order, self._chosen.num_shards
-        if (length := order.length + len(reader) - self._stored) % shards:
-            raise ValueError(f"with num_padded there are {length} rows, which {shards} shards cannot share")
-        return replace(self._chosen, order=_Padded(order, self._stored, length))
-
-
 def _check_padding(sample: Any, count: Any, names: Sequence[str] | None) -> int:
     if (sample is None) != (count is None):
         raise RuntimeError("padded_sample and num_padded must be given together")
@@ -79,10 +43,10 @@ def _check_padding(sample: Any, count: Any, names: Sequence[str] | None) -> int:
 
 
 class MindDataset(Source):
-    """Rows of MindRecord files. One path or URL loads all the files that were written with it; a list, only those.
+    """Rows of MindRecord files: one path or URL, with the files that were written with it, or a list.
 
     The columns are `columns_list`, or all in sorted order. A bytes column is an `S` array of shape (1,).
-    `num_padded` copies of `padded_sample` come after all other rows.
+    `num_padded` copies of `padded_sample` are added to the rows.
 
     `Shuffle.GLOBAL` permutes all rows. `Shuffle.PARTIAL` mixes runs of rows from many files, which takes far
     fewer reads. The default is GLOBAL for local files and PARTIAL at a URL. FILES and INFILE shuffle only the
@@ -121,22 +85,20 @@ class MindDataset(Source):
         if by_file and (num_samples or padding):
             raise ValueError(f"shuffle={mode.name} cannot be given with num_samples or padded_sample")
         frames = MindFrames(find_mindrecords(dataset_files, storage_options), names)
+        shards = num_shards, shard_id
         in_runs = by_file or mode is Shuffle.PARTIAL or (frames.remote and mode is not Shuffle.GLOBAL)
         if in_runs and sampler is None and not padding:
             mode = mode if by_file or mode is Shuffle.FALSE else Shuffle.GLOBAL
-            shards = num_shards, shard_id
             self._make(SplitSource, MindSplitReader(frames), num_samples, num_parallel_workers, mode, *shards)
             return
         reader = MindReader(frames, padded_sample, padding)
         frames.index.complete()
         shuffle = None if shuffle is None else mode is not Shuffle.FALSE
-        if padding:
-            chosen = _select(MindReader(frames), num_samples, shuffle, sampler, num_shards, shard_id)
-            sampler = _PaddingLast(chosen, reader.stored_rows)
-            num_samples = shuffle = num_shards = shard_id = None
-        self._make(
-            IndexedSource, reader, num_samples, num_parallel_workers, shuffle, sampler, num_shards, shard_id
-        )
+        self._make(IndexedSource, reader, num_samples, num_parallel_workers, shuffle, sampler, *shards)
+        if padding and len(reader) % (count := self._node.op.shard()[0]):
+            raise ValueError(
+                f"with num_padded there are {len(reader)} rows, which {count} shards cannot share"
+            )
 
     def _make(self, kind: Any, reader: Any, *arguments: Any) -> None:
         """Become either kind of source."""

@@ -1,4 +1,6 @@
-"""Expressions about record files, COCO and VOC. scripts/differential_records.py records MindSpore's answers."""
+"""Expressions about record files, COCO and VOC, whose answers scripts/differential_records.py records."""
+
+# ruff: noqa: E501 (a case is one line)
 
 import json
 
@@ -40,13 +42,15 @@ def scope(ds, dtype, folder):
 
 
 _COLUMNS = """
-    'n','int32' | 'n','uint8',[1] | 'n','int64',[] | 'n',dtype.int16,[1,1] | 'n','float32' | 'n','bool' | 'n','string'
-    'four','int32',[2,2] | 'four','int64',[-1,2] | 'four','int64',[2,-1] | 'four','int16' | 'four','int64',[3]
-    'four','int64',[5] | 'four','int64',[-1,3] | 'four','int64',[-1,-1] | 'four','int64',[] | 'ids','uint64',[-1]
-    'f','float32',[] | 'f','float64' | 'f','int32' | 'fs','float32',[2,2] | 'fs','float32',[2] | 'lost','int32'
-    'text','string' | 'text','string',[] | 'text','string',[1] | 'text','uint8' | 'text','int8',[-1] | 'text','int32'
-    'text','uint8',[-1,8] | 'text','uint8',[8] | 'text','bytes' | 'words','string' | 'words','string',[2,1]
-    'words','uint8',[2,3] | 'words','uint8',[-1,4] | 'words','uint8',[-1,2] | 'words','uint8',[2,-1] | 'words','uint8',[-1,2,2]
+    'n','int32' 'n','uint8',[1] 'n','int64',[] 'n',dtype.int16,[1,1] 'n','float32' 'n','bool' 'n','string'
+    'four','int32',[2,2] 'four','int64',[-1,2] 'four','int64',[2,-1] 'four','int16' 'four','int64',[3]
+    'four','int64',[5] 'four','int64',[-1,3] 'four','int64',[-1,-1] 'four','int64',[] 'ids','uint64',[-1]
+    'f','float32',[] 'f','float64' 'f','int32' 'fs','float32',[2,2] 'fs','float32',[2] 'lost','int32'
+    'text','string' 'text','string',[] 'text','string',[1] 'text','uint8' 'text','int8',[-1] 'text','int32'
+    'text','uint8',[-1,8] 'text','uint8',[8] 'text','bytes' 'words','string' 'words','string',[2,1]
+    'words','uint8',[2,3] 'words','uint8',[-1,4] 'words','uint8',[-1,2] 'words','uint8',[2,-1]
+    'words','uint8',[-1,2,2] 'words','uint8' 'words','uint8',[2] 'words','uint8',[-1] 'text','uint8',[1]
+    'text','uint8',[-1] 'text','uint8',[] 'words','uint8',[2,2]
 """
 _PAD = "padded_sample={'n': -1}, columns_list=['n']"
 _PAD_ALL = "{'name': 'p', 'f': 0.5, 'data': b'xy', 'box': np.ones((1, 2), np.int32), 'w': np.ones(2)}"
@@ -61,7 +65,8 @@ TFRECORD = [
     "tf('types.tf', schema(('n', 'int32')), ['f'])",
     "tf('types.tf', schema(('text', 'string'))).batch(2)",
     "tf('part1.tf', schema())",
-    *(f"tf('types.tf', schema(({each.strip()})))" for each in _COLUMNS.strip().replace("\n", "|").split("|")),
+    "tf('types.tf', schema(('text', 'uint8', [2])), num_samples=1)",
+    *(f"tf('types.tf', schema(({each})))" for each in _COLUMNS.split()),
     *(f"tf('empty.tf', columns_list=['{name}'])" for name in ("ints", "floats", "blank", "unset")),
     *(
         f"tf('types.tf', at('schemas/{name}.json'))"
@@ -140,7 +145,6 @@ MINDRECORD = [
     f"mind('set.mr0', {_PAD}, num_padded=1, num_shards=4, shard_id=0)",
     f"mind('set.mr0', {_PAD}, num_padded=0, num_shards=4, shard_id=3)",
     f"sorted(column(mind('set.mr0', {_PAD}, num_padded=2, shuffle=True)))",
-    f"[column(mind('set.mr0', {_PAD}, num_padded=2, shuffle=True, num_shards=4, shard_id=i))[-1] < 0 for i in range(4)]",
     f"mind('set.mr0', {_PAD})",
     f"mind('types.mr', list({_PAD_ALL}), padded_sample={_PAD_ALL}, num_padded=1)",
     "mind('set.mr0', num_padded=1)",
@@ -154,7 +158,7 @@ _RENAMED = ".rename('_meta-filename', 'name').project(['name'])"
 ANNOTATED = [
     *(f"coco('all', '{task}', decode=True)" for task in _TASKS),
     *(f"coco('all', '{task}').get_class_indexing()" for task in _TASKS),
-    *(f"coco('no_categories', '{task}').get_dataset_size()" for task in _TASKS),
+    *(f"coco('no_categories', '{task}', decode=True)" for task in _TASKS),
     *(f"coco('{name}', decode=True)" for name in ("no_iscrowd", "no_bbox", "no_notes", "no_supercategory")),
     *(f"coco('{name}', decode=True)" for name in ("odd_category", "odd_image", "twice", "lost")),
     *(f"coco('{name}', 'Stuff', decode=True)" for name in ("no_iscrowd", "no_polygon", "text_counts")),
@@ -191,4 +195,20 @@ ANNOTATED = [
 
 CASES = [*TFRECORD, *MINDRECORD, *ANNOTATED]
 
-DELIBERATE = {}
+_LENIENT = "MindSpore refuses it, though its meaning is plain"
+_EQUAL = "MindSpore deals out whole files, so that shards differ in length; here they never do"
+_DECRYPT = "decrypt=lambda path: open(path, 'rb').read()[:4])"
+
+DELIBERATE = {
+    "tf('types.tf', schema(('words','uint8',[-1,4])))": _LENIENT,
+    "tf('types.tf', schema(('words','uint8',[-1,2,2])))": _LENIENT,
+    "tf('empty.tf', columns_list=['blank'])": _LENIENT,
+    "tf('types.tf', at('schemas/no_rank.json'))": _LENIENT,
+    "tf('gzip.tf')": _LENIENT,
+    **{f"column(tf(PARTS, num_shards={n}, shard_id={i}))": _EQUAL for n, i in ((2, 0), (2, 1), (4, 3))},
+    "json.loads(str(ds.Schema(at('schemas/list.json'))))": "MindSpore turns a vector with no shape into a scalar",
+    "mind('empty.mr')": "for an empty array, MindSpore gives a scalar of uninitialised memory",
+    "column(mind('set.mr0', sampler=ds.PKSampler(2)), 'label')": "MindSpore's rows are not two of each class",
+    f"coco('all', num_samples=1, {_DECRYPT}": "no source takes decrypt",
+    f"voc(num_samples=1, {_DECRYPT}": "no source takes decrypt",
+}

@@ -1,4 +1,4 @@
-"""The files that record_cases.py reads. MindSpore and TensorFlow write theirs, each in its own environment."""
+"""The files that record_cases.py reads. MindSpore and TensorFlow write theirs themselves."""
 
 import copy
 import json
@@ -54,11 +54,13 @@ def write_with_mindspore(folder):
 
     types = {
         "name": "string", "label": "int32", "big": "int64", "f": "float32", "d": "float64", "data": "bytes",
-        "ids": ("int64", [-1]), "box": ("int32", [-1, 2]), "grid": ("float32", [2, 2]), "w": ("float64", [-1]),
+        "ids": ("int64", [-1]), "box": ("int32", [-1, 2]), "grid": ("float32", [2, 2]),
+        "w": ("float64", [-1]),
     }  # fmt: skip
     rows = [
         {
-            "name": "é" * i, "label": i - 1, "big": -(2**40) * i, "f": i / 3, "d": i / 7, "data": b"a\0b" * (i + 1),
+            "name": "é" * i, "label": i - 1, "big": -(2**40) * i, "f": i / 3, "d": i / 7,
+            "data": b"a\0b" * (i + 1),
             "ids": np.array([0, -1, 127, 128, -129, 2**15, -(2**31), 2**31, -(2**63)][: 9 - 3 * i]),
             "box": np.array([[i, -(2**31)], [300, 70000], [5, 6]][: i + 1], np.int32),
             "grid": np.full((2, 2), i / 3, np.float32), "w": np.arange(i + 1) / 3,
@@ -100,7 +102,8 @@ def write_with_tensorflow(folder):
     rows = [
         {
             "n": [i], "ids": [1, 300, -1, 2**40][: 4 - i], "four": [i, 2, 3, 70000], "f": np.array([i / 3]),
-            "fs": np.arange(4.0) + i, "text": ["é".encode() * (i + 1)], "words": [b"a", b"bcd"], "image": [_png(i)],
+            "fs": np.arange(4.0) + i, "text": ["é".encode() * (i + 1)], "words": [b"a", b"bcd"],
+            "image": [_png(i)],
         }
         for i in range(3)
     ]  # fmt: skip
@@ -198,8 +201,9 @@ def write_annotations(folder):
         put(f"voc/ImageSets/Segmentation/{usage}.txt", text)
 
     n = {"type": "int32", "rank": 1, "shape": [1]}
+    square = n | {"shape": [2, 2], "rank": 2}
     schemas = {
-        "object": {"datasetType": "TF", "numRows": 2, "columns": {"n": n, "four": n | {"shape": [2, 2], "rank": 2}}},
+        "object": {"datasetType": "TF", "numRows": 2, "columns": {"n": n, "four": square}},
         "list": {"columns": [n | {"name": "n"}, {"name": "fs", "type": "float32", "rank": 1}]},
         "rank0": {"columns": {"n": {"type": "int64", "rank": 0}, "text": {"type": "string", "rank": 0}}},
         "rank2": {"columns": {"four": {"type": "int64", "rank": 2}}},
