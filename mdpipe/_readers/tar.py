@@ -1,8 +1,10 @@
-"""The regular files of a tar archive: ustar, GNU or pax. `tarfile` takes ten times as long over each."""
+"""The regular files of a tar archive: ustar, GNU or pax. `tarfile` takes several times as long over each."""
 
 from __future__ import annotations
 
+import functools
 import os
+import re
 import zlib
 from collections.abc import Iterator
 from typing import IO
@@ -11,12 +13,14 @@ BLOCK_BYTES = 512
 MAX_MEMBER_BYTES = 2**31
 _MAX_EXTENSION_BYTES = 2**20
 _STEP_BYTES = 2**20
+_SEEK_FROM_BYTES = 2**13  # A seek costs more than reading what is buffered.
 
 _ZEROS = bytes(BLOCK_BYTES)
-_REGULAR = b"0\x007"
-_WITHOUT_DATA = b"123456"  # links, devices, folders and pipes, whatever size they state
-_EXTENSIONS = b"xXL"  # pax records, as POSIX and as Solaris mark them, and GNU's long name
+_REGULAR = frozenset(b"0\x007")
+_WITHOUT_DATA = frozenset(b"123456")  # links, devices, folders and pipes, whatever size they state
+_EXTENSIONS = frozenset(b"xXL")  # pax records, as POSIX and as Solaris mark them, and GNU's long name
 _LONG_NAME, _SPARSE = b"LS"
+_MATTERS = re.compile(rb" (?:path=|size=|GNU\.sparse)").search
 _ADLER_MODULUS = 65521
 
 Member = tuple[bytes, bytes | None, int]
@@ -35,6 +39,7 @@ def padded(size: int) -> int:
     return size + -size % BLOCK_BYTES
 
 
+@functools.lru_cache(maxsize=4096)
 def _number(field: bytes) -> int:
     """Octal digits, or base 256 after a first byte of 0x80. It is negative if the field holds neither."""
     if field[0] == 0x80:
@@ -43,15 +48,21 @@ def _number(field: bytes) -> int:
     return -1 if digits.strip(b"01234567") else int(digits or b"0", 8)
 
 
+@functools.lru_cache(maxsize=4096)
+def _adler_of(checksum: bytes) -> int:
+    """The low half of Adler-32 is the sum of the bytes plus one, and is much faster than `sum`."""
+    stated = _number(checksum)
+    return -1 if stated < 256 else (stated - 256 + sum(checksum) + 1) % _ADLER_MODULUS
+
+
 def is_header(block: bytes) -> bool:
     """Whether its checksum is right: the sum of its bytes, with the checksum itself counted as spaces."""
-    if len(block) != BLOCK_BYTES:
+    if len(block) != BLOCK_BYTES or block == _ZEROS:
         return False
-    stated, rest = _number(block[148:156]) - 256, block[:148] + block[156:]
-    # The low half of Adler-32 is the sum plus one, and takes a tenth of the time of `sum`.
-    if stated >= 0 and (stated + 1) % _ADLER_MODULUS == zlib.adler32(rest) & 0xFFFF:
+    if _adler_of(block[148:156]) == zlib.adler32(block) & 0xFFFF:
         return True
-    return stated == sum(memoryview(rest).cast("b")) != -257  # Some old programs add signed bytes.
+    signed = sum(memoryview(block[:148] + block[156:]).cast("b"))  # as some old programs add them
+    return _number(block[148:156]) == signed + 256 > 0
 
 
 def _pax(data: bytes, offset: int) -> dict[bytes, bytes]:
@@ -84,10 +95,10 @@ def members(
     read = stream.read
     extended: dict[bytes, bytes] = {}
     while header := read(BLOCK_BYTES):
-        if not extended and header == _ZEROS[: len(header)]:
-            offset += len(header)
-            continue
         if not is_header(header) or (length := _number(header[124:136])) < 0:
+            if not extended and header == _ZEROS[: len(header)]:
+                offset += len(header)
+                continue
             raise Damaged(
                 offset, "it ends inside a header" if len(header) < 512 else "there is no tar header"
             )
@@ -95,14 +106,14 @@ def members(
         if kind in _EXTENSIONS:
             if length > _MAX_EXTENSION_BYTES:
                 raise Damaged(start, f"an extended header has {length} bytes; the limit is 1 MiB")
-            text = read(padded(length))
-            if len(text) < padded(length):
+            if len(text := read(left := length + -length % BLOCK_BYTES)) < left:
                 raise Damaged(start, "it ends inside a header")
-            offset += BLOCK_BYTES + len(text)
+            offset += BLOCK_BYTES + left
+            text = text[:length]
             if kind == _LONG_NAME:
-                extended[b"path"] = text[:length].partition(b"\0")[0]
-            elif b" path=" in text or b" size=" in text or b" GNU.sparse" in text:  # Most hold only times.
-                extended |= _pax(text[:length], start)
+                extended[b"path"] = text.partition(b"\0")[0]
+            elif _MATTERS(text):  # Most hold only times.
+                extended |= _pax(text, start)
             continue
         name = header[:100].partition(b"\0")[0]
         if header[345] and header[257:263] == b"ustar\0":
@@ -119,11 +130,13 @@ def members(
         is_regular = kind in _REGULAR and not name.endswith(b"/")
         if kind in _WITHOUT_DATA:
             length = 0
-        content, left = None, padded(length)
+        content, left = None, length + -length % BLOCK_BYTES
         offset += BLOCK_BYTES + left
         if is_regular and length <= largest:
             content = read(length)
             is_whole = len(content) + len(read(left - length)) == left
+        elif left < _SEEK_FROM_BYTES:
+            is_whole = len(read(left)) == left
         elif size is None:
             is_whole = _discard(stream, left)
         elif is_whole := offset <= size:

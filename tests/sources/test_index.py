@@ -82,7 +82,7 @@ def test_one_rank_starts_without_it_and_makes_it_on_the_way(tmp_path, scanned):
 def test_a_resume_reads_no_earlier_header_with_it_and_none_twice_without(tmp_path, monkeypatch):
     write_shards(tmp_path, 1, 50)
     reader, headers, is_header = ds.WebDataset(tmp_path, "cls", shuffle=False)._reader, [], tar.is_header
-    monkeypatch.setattr(tar, "is_header", lambda block: headers.append(block) or is_header(block))
+    monkeypatch.setattr(tar, "is_header", lambda block: is_header(block) and not headers.append(block))
     assert split_rows(reader, 0, 48) == [(48,), (49,)] and len(headers) == 1 + 4 * 50
     headers.clear()
     assert split_rows(reader, 0, 48) == [(48,), (49,)] and len(headers) == 4 * 2

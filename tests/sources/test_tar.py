@@ -32,7 +32,7 @@ def resealed(data, at=0, signed=False):
 
 PARTS = st.text("ab. =é\n字", min_size=1, max_size=30) | st.just("x" * 90) | st.just("a path=b")
 NAMES = st.lists(PARTS, min_size=1, max_size=3).map("/".join)
-FILES = st.tuples(NAMES, st.sampled_from([0, 1, 511, 512, 513, 1024]).map(bytes) | st.binary(max_size=40))
+FILES = st.tuples(NAMES, st.sampled_from([0, 1, 511, 512, 513, 1024, 9000]).map(bytes) | st.binary(max_size=40))
 OTHERS = st.builds(
     special,
     NAMES,
@@ -89,6 +89,7 @@ def test_what_cannot_be_read_is_named(info, message):
 @pytest.mark.parametrize("format", FORMATS)
 def test_damage_to_a_header_is_never_silent(format):
     members = [(f"{'d' * 95}/{name}", content) for name, content in numbered(range(3))]
+    members.append(("large.bin", bytes(9000)))
     data, rng = tar_bytes(members, format), random.Random(format)
     whole = parsed(data)
     headers = [at for at in range(0, len(data), 512) if tar.is_header(data[at : at + 512])]
