@@ -94,16 +94,17 @@ def members(
     """
     read = stream.read
     extended: dict[bytes, bytes] = {}
+    is_extension = False  # the last header, so a member must follow
     while header := read(BLOCK_BYTES):
         if not is_header(header) or (length := _number(header[124:136])) < 0:
-            if not extended and header == _ZEROS[: len(header)]:
+            if not is_extension and header == _ZEROS[: len(header)]:
                 offset += len(header)
                 continue
             raise Damaged(
                 offset, "it ends inside a header" if len(header) < 512 else "there is no tar header"
             )
         kind, start = header[156], offset
-        if kind in _EXTENSIONS:
+        if is_extension := kind in _EXTENSIONS:
             if length > _MAX_EXTENSION_BYTES:
                 raise Damaged(start, f"an extended header has {length} bytes; the limit is 1 MiB")
             if len(text := read(left := length + -length % BLOCK_BYTES)) < left:
@@ -145,7 +146,7 @@ def members(
             raise Damaged(start, f"it ends inside {shown(name)}, which should have {length} bytes")
         if is_regular:
             yield name, content, offset
-    if extended:
+    if is_extension:
         raise Damaged(offset, "it ends after an extended header")
 
 

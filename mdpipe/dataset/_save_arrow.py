@@ -32,7 +32,10 @@ def _arrays(arrays: Sequence[Any]) -> tuple[Any, str | None]:
         return pa.array(np.array(arrays, dtype)), None
     # Parquet would widen each element of a list of uint8 to four bytes.
     is_bytes = dtype == np.uint8
-    data = pa.array((array.tobytes() for array in arrays), pa.large_binary()) if is_bytes else _lists(arrays)
+    data = _lists(arrays)
+    if is_bytes:
+        buffers = [None, data.offsets.buffers()[1], data.values.buffers()[1]]
+        data = pa.Array.from_buffers(pa.large_binary(), len(data), buffers)
     if rank == 1:
         return data, "uint8" if is_bytes else None
     shapes = _lists(np.array([array.shape for array in arrays], np.int64))  # type: ignore[arg-type]
