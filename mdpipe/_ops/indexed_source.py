@@ -112,7 +112,15 @@ class ReaderOp(IndexedOp):
     def locate(self, position: int, index: int) -> str | None:
         return path_of(self.reader, index)
 
+    def _row(self, index: int) -> tuple[Any, ...]:
+        """A remote reader's rows are read one a call, and the calls overlap."""
+        return tuple(values[0] for values in read_rows(self.reader, np.array([index]), np.empty))
+
     def read(self, task: TaskContext, indices: NDArray[np.int64], keys: NDArray[np.uint64]) -> Partial:
+        if task.caller is not None:
+            return task.each(
+                self._row, lambda: zip(indices.tolist()), keys, self.columns, None, task.allocate
+            )
         sizes = self.reader.row_bytes(indices)
         if sizes is not None:
             keys = keys[: max(1, int(np.searchsorted(np.cumsum(sizes), task.spec.max_bytes)))]

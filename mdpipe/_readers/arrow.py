@@ -12,12 +12,13 @@ import numpy as np
 
 from mdpipe._readers import splits
 from mdpipe._readers.contract import SplitReader
-from mdpipe._readers.files import DataFile, digest
+from mdpipe._readers.files import DataFile, RemoteError, digest, for_each
 from mdpipe._readers.splits import FileSplits, ScannedSplits
 from mdpipe._shm.columns import Values
 
 _PIECE_ROWS = 2**14
 _MAP_BATCH_BYTES = 2**26
+_END_BYTES = 2**16  # what pyarrow reads first of a footer
 
 
 def _choose(where: str, names: list[str], columns: Sequence[str] | None) -> tuple[str, ...]:
@@ -60,14 +61,31 @@ def _load(*modules: str) -> None:
         importlib.import_module(name)
 
 
+def _source(file: DataFile, spans: Iterable[tuple[int, int]] | None) -> Any:
+    """Of a remote file, the `spans` that will be read are fetched together. None: all, front to back."""
+    import pyarrow as pa
+
+    if not file.remote:
+        return pa.OSFile(file.path)
+    from mdpipe._readers.remote.stream import Spans
+
+    return pa.PythonFile(file.open(file.size) if spans is None else Spans(file.read, file.size, spans), "r")
+
+
+def _footer(file: DataFile) -> tuple[int, int]:
+    return file.size - _END_BYTES, file.size
+
+
 class _ArrowFiles(FileSplits):
     _format: str
 
     def __init__(self, files: list[DataFile], columns: Sequence[str] | None) -> None:
-        counts: list[int] = []
-        for file in files:
+        def inspect(file: DataFile) -> tuple[list[str], int]:
             with self._explained(file):
-                names, count = self._inspect(file)
+                return self._inspect(file)
+
+        counts: list[int] = []
+        for file, (names, count) in zip(files, for_each(inspect, files, files)):
             chosen = _choose(file.path, names, columns)
             if not counts:
                 self.columns = chosen
@@ -91,6 +109,8 @@ class _ArrowFiles(FileSplits):
         file.check()
         try:
             yield
+        except RemoteError:
+            raise
         except pa.ArrowNotImplementedError as error:
             raise ValueError(
                 f"{file.path} uses a feature that pyarrow {pa.__version__} lacks: {error}; "
@@ -117,21 +137,22 @@ class ParquetReader(_ArrowFiles):
     _format = "Parquet"
 
     def __init__(self, files: list[DataFile], columns: Sequence[str] | None) -> None:
-        self._inspected: list[int] = []
+        self._inspected: dict[str, list[int]] = {}
         self._footer: tuple[str, Any, bool] | None = None  # the last file's path, metadata and use of INT96
         super().__init__(files, columns)
-        self._rows, self._inspected = np.array(self._inspected, np.int64), []
+        rows = [count for file in files for count in self._inspected[file.path]]
+        self._rows, self._inspected = np.array(rows, np.int64), {}
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_footer": None}
 
     def _inspect(self, file: DataFile) -> tuple[list[str], int]:
-        import pyarrow as pa
         from pyarrow import parquet
 
-        with pa.OSFile(file.path) as source:
+        with _source(file, [_footer(file)]) as source:
             opened = parquet.ParquetFile(source)
-        self._inspected += [opened.metadata.row_group(each).num_rows for each in range(opened.num_row_groups)]
+        groups = map(opened.metadata.row_group, range(opened.num_row_groups))
+        self._inspected[file.path] = [group.num_rows for group in groups]
         return opened.schema_arrow.names, opened.num_row_groups
 
     def prepare(self) -> None:
@@ -141,20 +162,20 @@ class ParquetReader(_ArrowFiles):
         return int(self._rows[split])
 
     def _read(self, file: DataFile, split: int, skip: int) -> Iterator[list[Values]]:
-        import pyarrow as pa
         from pyarrow import parquet
 
         from mdpipe._readers.arrow_values import without_wrapping
 
-        with pa.OSFile(file.path) as source:
-            footer = self._footer
-            if footer is None or footer[0] != file.path:
+        footer = self._footer
+        if footer is None or footer[0] != file.path:
+            with _source(file, [_footer(file)]) as source:
                 metadata = parquet.read_metadata(source)
-                leaves = map(metadata.schema.column, range(metadata.num_columns))
-                int96 = [f"{leaf.path}." for leaf in leaves if leaf.physical_type == "INT96"]
-                needed = any(path.startswith(f"{name}.") for path in int96 for name in self.columns)
-                footer = self._footer = (file.path, metadata, needed)
-            _, metadata, has_int96 = footer
+            leaves = map(metadata.schema.column, range(metadata.num_columns))
+            int96 = [f"{leaf.path}." for leaf in leaves if leaf.physical_type == "INT96"]
+            needed = any(path.startswith(f"{name}.") for path in int96 for name in self.columns)
+            footer = self._footer = (file.path, metadata, needed)
+        _, metadata, has_int96 = footer
+        with _source(file, self._chunks(metadata.row_group(split))) as source:
             pieces = _pieces(self._batches(source, metadata, split, "ns"), self.columns, skip)
             if not has_int96:
                 yield from pieces
@@ -162,6 +183,14 @@ class ParquetReader(_ArrowFiles):
             coarse = _pieces(self._batches(source, metadata, split, "us"), self.columns, skip)
             for pair in zip(pieces, coarse, strict=True):
                 yield list(map(without_wrapping, *pair))
+
+    def _chunks(self, group: Any) -> Iterator[tuple[int, int]]:
+        """Where the chosen columns of a row group lie."""
+        chosen = tuple(f"{name}." for name in self.columns)
+        for chunk in map(group.column, range(group.num_columns)):
+            if f"{chunk.path_in_schema}.".startswith(chosen):
+                start = min(filter(None, (chunk.dictionary_page_offset, chunk.data_page_offset)), default=0)
+                yield start, start + chunk.total_compressed_size
 
     def _batches(self, source: Any, metadata: Any, split: int, int96_unit: str) -> Iterator[Any]:
         from pyarrow import parquet
@@ -192,7 +221,7 @@ class IpcReader(_ArrowFiles, ScannedSplits):
     _format = "Arrow IPC"
 
     def __init__(self, files: list[DataFile], columns: Sequence[str] | None) -> None:
-        self._batches_a_split: dict[str, int] = {}
+        self._batches_a_split: dict[str, tuple[int, int]] = {}  # and in the whole file
         super().__init__(files, columns)
 
     def prepare(self) -> None:
@@ -207,14 +236,12 @@ class IpcReader(_ArrowFiles, ScannedSplits):
         return opener(source, options=pa.ipc.IpcReadOptions(use_threads=False))
 
     def _inspect(self, file: DataFile) -> tuple[list[str], int]:
-        import pyarrow as pa
-
-        with pa.OSFile(file.path) as source:
+        with _source(file, [(0, _END_BYTES), _footer(file)]) as source:
             opened = self._open(source)
             if not hasattr(opened, "num_record_batches"):
                 return opened.schema.names, 1
             step = _rows_in(splits.SPLIT_BYTES, opened.num_record_batches, file.size)
-            self._batches_a_split[file.path] = step
+            self._batches_a_split[file.path] = step, opened.num_record_batches
             return opened.schema.names, -(-opened.num_record_batches // step)
 
     def _count_split(self, number: int, split: int) -> int:
@@ -224,13 +251,16 @@ class IpcReader(_ArrowFiles, ScannedSplits):
     def _unchecked(self, file: DataFile, split: int) -> Iterator[Any]:
         import pyarrow as pa
 
-        step = self._batches_a_split.get(file.path)
+        step, total = self._batches_a_split.get(file.path, (None, 0))
+        # pyarrow does not say where a batch lies, so the guess is that all are of one size.
+        guess = step and (file.size * split * step // total, file.size * (split + 1) * step // total)
+        spans = [(0, 8), (guess[0] - _END_BYTES, guess[1] + _END_BYTES), _footer(file)] if guess else None
         with contextlib.ExitStack() as stack:
-            opened = self._open(stack.enter_context(pa.OSFile(file.path)))
+            opened = self._open(stack.enter_context(_source(file, spans)))
             if step is None:
                 yield from opened
                 return
-            if file.size > _MAP_BATCH_BYTES * opened.num_record_batches:  # Too large to read a batch whole.
+            if file.size > _MAP_BATCH_BYTES * total and not file.remote:  # Too large to read a batch whole.
                 opened = self._open(stack.enter_context(pa.memory_map(file.path)))
             for number in range(split * step, min((split + 1) * step, opened.num_record_batches)):
                 yield opened.get_batch(number)

@@ -14,15 +14,15 @@ from numpy.typing import NDArray
 
 from mdpipe._kernels.libraries import opencv
 from mdpipe._readers.array_pickle import load_dict
-from mdpipe._readers.files import DataFile, decompressed, digest, is_litter
+from mdpipe._readers.files import DataFile, Location, RemoteError, decompressed, digest, for_each, is_litter
 from mdpipe._readers.records import (
     HeldRecords,
     Joined,
-    MappedRecords,
     RecordReader,
     Records,
     check_unpacked,
     read_up_to,
+    stored_records,
 )
 from mdpipe._shm.columns import Allocate, Values
 
@@ -135,6 +135,8 @@ def _from_archive(edition: Edition, usage: str, file: DataFile) -> list[Records]
                     found[name] = read_up_to(content, member.size)
             while stream.read(2**20):
                 pass
+    except RemoteError:
+        raise
     except Exception as error:  # Each decompressor has its own errors.
         raise ValueError(f"{file.path} is truncated, or is not a {edition.title} archive: {error}") from error
     parts: list[Records] = []
@@ -150,43 +152,48 @@ def _from_archive(edition: Edition, usage: str, file: DataFile) -> list[Records]
 
 def _from_file(edition: Edition, file: DataFile) -> Records:
     if file.path.endswith(".bin"):
-        return MappedRecords(file, 0, _count_records(edition, file.path, file.size), edition.width)
+        return stored_records(file, 0, _count_records(edition, file.path, file.size), edition.width)
     check_unpacked(file.path, file.size)
     with file.open() as stream:
         return _from_pickle(edition, file.path, stream.read())
 
 
-def _names_in(edition: Edition, usage: str, folder: str) -> list[str]:
-    with os.scandir(folder) as entries:
-        return [entry.name for entry in entries if edition.wants(entry.name, usage) and not entry.is_dir()]
+def _names_in(edition: Edition, usage: str, folder: Location) -> list[str]:
+    return [name for name in folder.entries()[1] if edition.wants(name, usage)]
 
 
-def _resolve(edition: Edition, path: str) -> str:
+def _is_folder(path: Location) -> bool:
+    return not path.is_file() and path.is_folder()
+
+
+def _resolve(edition: Edition, path: Location) -> Location:
     """The folder or archive that holds the data: `path` itself, or what a download left in it."""
-    if not os.path.isdir(path) or _names_in(edition, "all", path):
+    if not _is_folder(path) or _names_in(edition, "all", path):
         return path
-    inside = [os.path.join(path, name) for name in sorted(os.listdir(path)) if not is_litter(name)]
-    folders = [each for each in inside if os.path.isdir(each) and os.access(each, os.R_OK)]
+    folders, files = ([path / name for name in names if not is_litter(name)] for names in path.entries())
+    folders = [each for each in folders if each.remote or os.access(each.path, os.R_OK)]
     folders = [each for each in folders if _names_in(edition, "all", each)]
-    official = [each for each in folders if os.path.basename(each) in edition.folders]
+    official = [each for each in folders if each.name in edition.folders]
     if len(folders) > 1 and not official:
-        raise ValueError(f"several folders hold {edition.title} files; name one of {', '.join(folders)}")
-    prefix = os.path.join(path, edition.title.lower() + "-")
-    archives = [each for each in inside if each.startswith(prefix) and each.endswith(_ARCHIVES)]
+        names = ", ".join(each.path for each in folders)
+        raise ValueError(f"several folders hold {edition.title} files; name one of {names}")
+    prefix = edition.title.lower() + "-"
+    archives = [each for each in files if each.name.startswith(prefix) and each.name.endswith(_ARCHIVES)]
     return (official or folders or archives or [path])[0]
 
 
 class CifarReader(RecordReader):
-    def __init__(self, edition: Edition, path: str, usage: str) -> None:
+    def __init__(self, edition: Edition, given: Location, usage: str) -> None:
         self.columns = ("image", *edition.labels)
         self._edition = edition
-        path = _resolve(edition, path)
-        if os.path.isdir(path):
-            names = _in_order(edition, usage, path, _names_in(edition, usage, path))
-            files = [DataFile.at(os.path.join(path, name)) for name in names]
-            parts = [_from_file(edition, file) for file in files]
+        found = _resolve(edition, given)
+        path = found.path
+        if _is_folder(found):
+            names = _in_order(edition, usage, path, _names_in(edition, usage, found))
+            files = [(found / name).file() for name in names]
+            parts = for_each(lambda file: _from_file(edition, file), files, files)
         else:
-            files = [DataFile.at(path)]
+            files = [found.file()]
             parts = _from_archive(edition, usage, files[0])
         self._records = Joined(parts, edition.width)
         self._fingerprint = digest(edition.title, len(self), usage, *(file.identity() for file in files))

@@ -22,9 +22,9 @@ from numpy.typing import NDArray
 from mdpipe._readers.csv_header import Options, read_layout
 from mdpipe._readers.csv_quoting import joins_whole_rows
 from mdpipe._readers.csv_syntax import QUOTING_ADVICE, Syntax
-from mdpipe._readers.files import DataFile, warn_passed_over
+from mdpipe._readers.files import DataFile, for_each, warn_passed_over
 from mdpipe._readers.line_rows import LineReader, Parsed, Rows, filled
-from mdpipe._readers.lines import HEAD_BYTES, Piece, TextFile, tidy
+from mdpipe._readers.lines import HEAD_BYTES, Piece, TextFile, text_files, tidy
 from mdpipe._readers.text import gather
 from mdpipe._shm.columns import Values
 
@@ -134,8 +134,9 @@ class CsvReader(LineReader):
     ) -> None:
         options = Options(delimiter, names, skip_rows, quoting)
         quoting_bytes = max(HEAD_BYTES, QUOTING_SAMPLE_BYTES // len(files))
-        texts = [TextFile(file, encoding) for file in files]
-        layouts = {text: layout for text in texts if (layout := read_layout(text, options, quoting_bytes))}
+        texts = text_files(files, encoding)
+        found = for_each(lambda text: read_layout(text, options, quoting_bytes), texts, files)
+        layouts = {text: layout for text, layout in zip(texts, found) if layout}
         if not layouts:
             raise ValueError(f"{files[0].path} has no header: it holds only blank or skipped lines")
         warn_passed_over([text.file.path for text in texts if text not in layouts], "no header and no rows")

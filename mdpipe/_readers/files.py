@@ -4,13 +4,23 @@ from __future__ import annotations
 
 import glob
 import hashlib
+import itertools
 import logging
 import os
 import re
 import stat
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass
-from typing import Any, BinaryIO, ClassVar
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, BinaryIO, ClassVar, NamedTuple, TypeVar
+from urllib.parse import unquote
+
+from mdpipe._readers.remote.errors import RemoteError as RemoteError
+from mdpipe._util.urls import is_url, parted
+from mdpipe._util.urls import shown as shown
+
+T = TypeVar("T")
+U = TypeVar("U")
 
 Path = str | os.PathLike[str]
 StorageOptions = Mapping[str, Any] | None
@@ -20,7 +30,7 @@ _LITTER = {"thumbs.db", "desktop.ini", "__macosx", "@eadir", "icon\r"}
 _METADATA = {"dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json"}
 _SAMPLE_BYTES = 4096
 _LFS_POINTER = re.compile(rb"version https://\S+/spec/v1\r?\n(ext-.*\n)*oid sha256:")
-_LFS_POINTER_BYTES = 1024
+_LFS_POINTER_BYTES = 30, 1024
 _TEXT_LIKE_BZIP2 = re.compile(rb"BZh(?![1-9](1AY&SY|\x17rE8P))")
 
 
@@ -29,12 +39,28 @@ def is_litter(name: str) -> bool:
     return name.startswith(".") or name.lower() in _LITTER
 
 
+def is_data(name: str) -> bool:
+    # Spark and Hive keep their own records under names that begin with an underscore.
+    return not is_litter(name) and not name.startswith("_")
+
+
+def is_remote(value: Any) -> bool:
+    return is_url(value) and not value.startswith("file:///")
+
+
+def _local(value: Path) -> str:
+    path = os.fsdecode(value)
+    return unquote(path.removeprefix("file://")) if path.startswith("file:///") else os.path.expanduser(path)
+
+
 def absolute(name: str, value: Any) -> str:
     if not isinstance(value, str | os.PathLike):
-        raise TypeError(f"{name} must be a path, not {value!r}")
+        raise TypeError(f"{name} must be a path, not {shown(value)!r}")
+    if re.match(r"(s3|gs|https?|hf):/[^/]", os.fsdecode(value)):
+        raise ValueError(f"{name} is a URL that has lost a slash; give it as a str, and not as a Path")
     if not os.fspath(value):
         raise ValueError(f"{name} must not be empty")
-    return os.path.abspath(os.path.expanduser(os.fsdecode(value)))
+    return os.path.abspath(_local(value))
 
 
 def existing(name: str, value: Any) -> str:
@@ -76,11 +102,8 @@ class DataFile:
             raise ValueError(f"{path} cannot be read: permission denied")
         if not status.st_size:
             raise ValueError(f"{path} is empty")
-        if status.st_size < _LFS_POINTER_BYTES:
-            with open(path, "rb") as file:
-                if _LFS_POINTER.match(file.read()):
-                    raise ValueError(f"{path} is a Git LFS pointer, not the data; run `git lfs pull`")
-        return cls(path, status.st_size, status.st_mtime_ns, os.uname().nodename)
+        refuse_pointer(file := cls(path, status.st_size, status.st_mtime_ns, os.uname().nodename))
+        return file
 
     def check(self) -> None:
         status = os.stat(self.path)
@@ -123,10 +146,33 @@ class DataFile:
             return digest(os.path.basename(self.path), self.size, head, file.read())
 
 
+def refuse_pointer(file: DataFile) -> None:
+    if _LFS_POINTER_BYTES[0] < file.size < _LFS_POINTER_BYTES[1] and _LFS_POINTER.match(
+        file.read(0, file.size)
+    ):
+        raise ValueError(f"{file.path} is a Git LFS pointer, not the data; run `git lfs pull`")
+
+
 def read_ranges(ranges: Iterable[tuple[DataFile, int, int]]) -> Iterator[bytes]:
     """The bytes of each (file, start, stop), in order. Remote ones are fetched ahead, many at once."""
-    for file, start, stop in ranges:
-        yield file.read(start, stop)
+    remaining = iter(ranges)
+    for file, start, stop in remaining:
+        if file.remote:
+            from mdpipe._readers.remote.overlap import overlapped
+
+            rest = itertools.chain([(file, start, stop)], remaining)
+            yield from overlapped((end - at, partial(each.read, at, end)) for each, at, end in rest)
+        else:
+            yield file.read(start, stop)
+
+
+def for_each(call: Callable[[T], U], items: Sequence[T], files: Iterable[DataFile]) -> list[U]:
+    """`map`, with many calls at once if any of the files that they read is remote."""
+    if not any(file.remote for file in files):
+        return list(map(call, items))
+    from mdpipe._readers.remote.overlap import each
+
+    return list(each(call, items))
 
 
 @dataclass(frozen=True)
@@ -174,7 +220,11 @@ class Location:
 
 def locate(name: str, value: Any, storage_options: StorageOptions = None) -> Location:
     """The file or folder, which must exist, that the argument called `name` gives by path or URL."""
-    return Location(existing(name, value))
+    if not is_remote(value):
+        return Location(existing(name, value))
+    from mdpipe._readers.remote.finding import Finder
+
+    return Finder(storage_options).existing(name, value)
 
 
 def decompressed(raw: BinaryIO) -> BinaryIO:
@@ -184,7 +234,7 @@ def decompressed(raw: BinaryIO) -> BinaryIO:
     """
     from xopen import xopen
 
-    if _TEXT_LIKE_BZIP2.match(os.pread(raw.fileno(), 10, 0)):  # xopen looks at three letters only.
+    if _TEXT_LIKE_BZIP2.match(raw.peek(10)):  # type: ignore[attr-defined]  # xopen looks at three letters
         return raw
     return xopen(raw, "rb", threads=0)  # With threads, it would start threads or other programs.
 
@@ -195,22 +245,24 @@ def warn_passed_over(paths: list[str], reason: str) -> None:
         logging.getLogger("mdpipe").warning("passed over %s%s: %s", ", ".join(paths[:3]), more, reason)
 
 
-def _without(paths: list[str], unwanted: Callable[[str], bool], reason: str) -> list[str]:
+class Found(NamedTuple):
+    path: str
+    is_empty: bool
+    file: Callable[[], DataFile]
+
+
+def _without(found: list[Found], unwanted: Callable[[Found], bool], reason: str) -> list[Found]:
     """Passes over the unwanted files, unless there are no others."""
-    dropped = set(filter(unwanted, paths))
-    if dropped.issuperset(paths):
-        return paths
-    warn_passed_over(sorted(dropped), reason)
-    return [path for path in paths if path not in dropped]
+    if not (kept := list(itertools.filterfalse(unwanted, found))):
+        return found
+    if len(kept) < len(found):
+        warn_passed_over(sorted({each.path for each in found} - {each.path for each in kept}), reason)
+    return kept
 
 
 def _under(folder: str, wanted: Callable[[str], bool]) -> Iterable[str]:
     def fail(error: OSError) -> None:
         raise ValueError(f"{error.filename} cannot be read: {error.strerror}")
-
-    def is_data(name: str) -> bool:
-        # Spark and Hive keep their own records under names that begin with an underscore.
-        return not is_litter(name) and not name.startswith("_")
 
     seen = set()
     for parent, folders, names in os.walk(folder, onerror=fail, followlinks=True):
@@ -222,13 +274,33 @@ def _under(folder: str, wanted: Callable[[str], bool]) -> Iterable[str]:
         yield from (os.path.join(parent, name) for name in names if is_data(name) and wanted(name.lower()))
 
 
+def _on_disk(item: Any, wanted: Callable[[str], bool]) -> list[Found] | None:
+    """None if nothing matches."""
+    path = absolute("dataset_files", item)
+    if os.path.lexists(path):
+        matches = [path]
+    else:
+        # Not `path`: brackets in the working folder's name would be read as a pattern.
+        matches = [os.path.abspath(match) for match in glob.glob(_local(item), recursive=True)]
+        matches = [match for match in matches if not is_litter(os.path.basename(match))]
+    if not matches:
+        return None
+    paths = {
+        each for match in matches for each in (_under(match, wanted) if os.path.isdir(match) else [match])
+    }
+    return [
+        Found(each, os.path.isfile(each) and not os.path.getsize(each), partial(DataFile.at, each))
+        for each in paths
+    ]
+
+
 def find_files(
     given: Any,
     suffixes: tuple[str, ...],
     packings: tuple[str, ...] = ("",),
     storage_options: StorageOptions = None,
 ) -> list[DataFile]:
-    """The files meant by a path, a glob, a folder or a list of those, sorted by path.
+    """The files meant by a path or URL, a glob, a folder or a list of those, sorted by path.
 
     In a folder, those are the files whose names end in a suffix and then in a packing, such as ".gz".
     Empty files and Hugging Face's metadata files are passed over with a warning.
@@ -237,25 +309,37 @@ def find_files(
     items = given if isinstance(given, list | tuple) else [given]
     if not items:
         raise ValueError("dataset_files must not be empty")
-    paths: list[str] = []
+
+    def wanted(name: str) -> bool:
+        return name.endswith(endings)
+
+    remote: Iterator[list[Found] | None] = iter(())
+    if urls := list(filter(is_remote, items)):
+        from mdpipe._readers.remote.finding import Finder
+
+        remote = Finder(storage_options).find(urls, wanted)
+    found: list[Found] = []
     for item in items:
-        path = absolute("dataset_files", item)
-        if os.path.lexists(path):
-            matches = [path]
-        else:
-            # Not `path`: brackets in the working folder's name would be read as a pattern.
-            pattern = os.path.expanduser(os.fsdecode(item))
-            matches = [os.path.abspath(match) for match in glob.glob(pattern, recursive=True)]
-            matches = [match for match in matches if not is_litter(os.path.basename(match))]
-        if not matches:
-            raise ValueError(f"no file matches {path}")
-        found: set[str] = set()
-        for match in matches:
-            is_folder = os.path.isdir(match)
-            found.update(_under(match, lambda name: name.endswith(endings)) if is_folder else [match])
-        if not found:
+        if not (more := next(remote) if is_remote(item) else _on_disk(item, wanted)):
+            path = shown(item) if is_remote(item) else absolute("dataset_files", item)
+            if more is None:
+                raise ValueError(f"no file matches {path}")
             raise ValueError(f"{path} holds no file whose name ends in {', '.join(suffixes)}")
-        paths += found
-    paths = _without(paths, lambda path: os.path.basename(path) in _METADATA, "metadata, not rows")
-    paths = _without(paths, lambda path: os.path.isfile(path) and not os.path.getsize(path), "empty")
-    return [DataFile.at(path) for path in sorted(paths)]
+        found += more
+    found = _without(found, lambda each: os.path.basename(each.path) in _METADATA, "metadata, not rows")
+    found = _without(found, lambda each: each.is_empty, "empty")
+    return list(_told_apart(each.file() for each in sorted(found, key=lambda each: each.path)))
+
+
+def _told_apart(files: Iterable[DataFile]) -> Iterator[DataFile]:
+    """URLs that differ only in their query, which is never shown, get a number."""
+    for path, same in itertools.groupby(files, lambda file: file.path):
+        numbers: dict[tuple[int, str], int] = {}
+        for file in same:
+            number = numbers.setdefault((file.size, file.version), len(numbers) + 1)
+            yield file if number == 1 else replace(file, path=f"{path} ({number})")
+
+
+def path_of(value: Any) -> str:
+    """The `path` that the file at this path or URL has."""
+    return unquote(parted(value)[0]) if is_remote(value) else absolute("dataset_files", value)

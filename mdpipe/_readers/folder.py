@@ -5,17 +5,22 @@ from __future__ import annotations
 import contextlib
 import logging
 import os
+from array import array
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
 from mdpipe._kernels import decode_image, prepare_decode
 from mdpipe._readers.contract import IndexedReader
-from mdpipe._readers.files import digest, is_litter
+from mdpipe._readers.files import Location, digest, is_litter
 from mdpipe._readers.packed import PackedStrings
 from mdpipe._shm.columns import Allocate, Values
+
+if TYPE_CHECKING:
+    from mdpipe._readers.remote.objects import RemoteLocation
 
 IMAGE_SUFFIXES = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".webp", ".tif", ".tiff"),
@@ -44,14 +49,45 @@ def _walk(folder: str, relative: str, ancestors: tuple[str, ...]) -> Iterator[st
             yield f"{relative}/{entry.name}"
 
 
+def _check_size(path: str, size: int) -> None:
+    if not size:
+        raise ValueError(f"{path} is empty")
+    if size > _MAX_FILE_BYTES:
+        raise ValueError(f"{path} has {size} bytes; the limit for an image file is {_MAX_FILE_BYTES}")
+
+
+def _class_folders(root: Location) -> list[str]:
+    if root.remote:
+        return [name for name in root.entries()[0] if not is_litter(name)]
+    return [entry.name for entry in _entries(root.path) if entry.is_dir()]
+
+
+def _trees(root: Location, names: list[str]) -> Iterator[Iterable[tuple[str, Any]]]:
+    """For each folder, its files in one order wherever it lies, each with what a listing says of it."""
+    if not root.remote:
+        for name in names:
+            paths = _walk(os.path.join(root.path, name), name, (os.path.realpath(root.path),))
+            yield ((path, None) for path in paths)
+        return
+    for name, files in zip(names, cast("RemoteLocation", root).trees(names)):
+        split = sorted(path.split("/") for path in files)
+        kept = ("/".join(parts) for parts in split if not any(map(is_litter, parts)))
+        yield [(f"{name}/{path}", files[path]) for path in kept]
+
+
 class FolderReader(IndexedReader):
     columns = ("image", "label")
 
     def __init__(
-        self, root: str, suffixes: tuple[str, ...] | None, classes: Mapping[str, int] | None, decode: bool
+        self,
+        location: Location,
+        suffixes: tuple[str, ...] | None,
+        classes: Mapping[str, int] | None,
+        decode: bool,
     ) -> None:
-        self._root, self._decode = root, decode
-        folders = [entry.name for entry in _entries(root) if entry.is_dir()]
+        root = self._root = location.path
+        self._location, self._decode, self.remote = location, decode, location.remote
+        folders = _class_folders(location)
         if not folders:
             raise ValueError(f"{root} has no subfolders; it must hold one folder of images for each class")
         if classes is None:
@@ -60,22 +96,25 @@ class FolderReader(IndexedReader):
             raise ValueError(f"class_indexing names folders that are not in {root}: {missing}")
         self.classes = {name: classes[name] for name in folders if name in classes}
 
-        wanted, ancestors = suffixes or IMAGE_SUFFIXES, (os.path.realpath(root),)
+        wanted, listed = suffixes or IMAGE_SUFFIXES, array("q")
         ends: list[int] = []
         skipped: Counter[str] = Counter()
 
         def paths() -> Iterator[bytes]:
             count = 0
-            for name in self.classes:
-                for path in _walk(os.path.join(root, name), name, ancestors):
+            for files in _trees(location, list(self.classes)):
+                for path, stat in files:
                     if path.lower().endswith(wanted):
                         count += 1
+                        if self.remote:
+                            listed.extend(stat[:2] if stat else (-1, 0))
                         yield os.fsencode(path)
                     else:
                         skipped[os.path.splitext(path)[1].lower() or "no extension"] += 1
                 ends.append(count)
 
         self._paths = PackedStrings(paths())
+        self._listed = np.frombuffer(listed, np.int64).reshape(-1, 2)  # each remote file's size and time
         self._ends = np.array(ends, np.int64)
         self._labels = np.array(list(self.classes.values()), np.int32)
         others = ", ".join(f"{count} with {suffix}" for suffix, count in skipped.most_common(5))
@@ -95,7 +134,10 @@ class FolderReader(IndexedReader):
         return digest(self.classes, self._decode, self._paths.data.data, self._paths.bounds.data)
 
     def _full_paths(self, indices: NDArray[np.int64]) -> list[str]:
-        return [os.path.join(self._root, os.fsdecode(path)) for path in self._paths.take(indices)]
+        names = map(os.fsdecode, self._paths.take(indices))
+        return [
+            (self._location / name).path if self.remote else os.path.join(self._root, name) for name in names
+        ]
 
     def locate(self, index: int) -> str:
         return self._full_paths(np.array([index]))[0]
@@ -107,7 +149,9 @@ class FolderReader(IndexedReader):
 
     def row_bytes(self, indices: NDArray[np.int64]) -> NDArray[np.int64]:
         sizes = np.zeros(len(indices), np.int64)
-        for place, path in enumerate(self._full_paths(indices)):
+        if self.remote:
+            sizes = self._listed[indices, 0].clip(0)
+        for place, path in enumerate(() if self.remote else self._full_paths(indices)):
             with contextlib.suppress(OSError):  # Reading the row reports it.
                 sizes[place] = os.stat(path).st_size
         return sizes * 10 if self._decode else sizes  # A photograph's usual JPEG ratio.
@@ -116,12 +160,18 @@ class FolderReader(IndexedReader):
         if self._decode:
             prepare_decode()
 
+    def _fetch(self, index: int) -> NDArray[np.uint8]:
+        place = cast("RemoteLocation", self._location / os.fsdecode(self._paths.take(np.array([index]))[0]))
+        size, modified_s = self._listed[index].tolist()
+        if size >= 0:
+            _check_size(place.path, size)
+        data = place.read_listed(size, modified_s)
+        _check_size(place.path, len(data))
+        return self._decoded(place.path, np.frombuffer(bytearray(data), np.uint8))
+
     def _load(self, path: str) -> NDArray[np.uint8]:
         size = os.stat(path).st_size
-        if not size:  # Pipes and devices have size 0 too, and opening or reading one could block.
-            raise ValueError(f"{path} is empty")
-        if size > _MAX_FILE_BYTES:
-            raise ValueError(f"{path} has {size} bytes; the limit for an image file is {_MAX_FILE_BYTES}")
+        _check_size(path, size)  # Pipes and devices have size 0 too, and opening or reading one could block.
         with open(path, "rb", buffering=0) as file:
             data = np.empty(size + 1, np.uint8)
             count = 0
@@ -129,17 +179,20 @@ class FolderReader(IndexedReader):
                 count += step
         if count != size:
             raise OSError(f"{path} changed while it was read")
-        if not self._decode:
-            return data[:size]
+        return self._decoded(path, data[:size])
+
+    def _decoded(self, path: str, data: NDArray[np.uint8]) -> NDArray[np.uint8]:
         try:
-            return decode_image(data[:size])
+            return decode_image(data) if self._decode else data
         except ValueError as error:
             raise ValueError(f"{path}: {error}") from error
 
     def read(self, indices: NDArray[np.int64], allocate: Allocate) -> list[Values]:
         if len(indices) and not 0 <= indices.min() <= indices.max() < len(self):
             raise IndexError(f"a row index is outside 0 to {len(self) - 1}")
-        images = [self._load(path) for path in self._full_paths(indices)]
+        images = list(
+            map(self._fetch, indices) if self.remote else map(self._load, self._full_paths(indices))
+        )
         labels = allocate((len(indices),), np.dtype(np.int32))
         labels[:] = self._labels[self._ends.searchsorted(indices, side="right")]
         return [images, labels]

@@ -11,7 +11,7 @@ from typing import IO
 
 from mdpipe._readers import splits
 from mdpipe._readers.decoding import AsUtf8, encoding_of
-from mdpipe._readers.files import DataFile, decompressed
+from mdpipe._readers.files import DataFile, RemoteError, decompressed, for_each
 
 MAX_LINE_BYTES = 2**28
 HEAD_BYTES = 2**16
@@ -91,15 +91,15 @@ class TextFile:
         try:
             yield
         except Exception as error:
-            if isinstance(error, MemoryError) or self.file.path in str(error):
+            if isinstance(error, MemoryError | RemoteError) or self.file.path in str(error):
                 raise
             raise ValueError(f"{self.file.path} is truncated or damaged: {error}") from error
 
     @contextlib.contextmanager
-    def open(self) -> Iterator[IO[bytes]]:
+    def open(self, stop: int | None = None) -> Iterator[IO[bytes]]:
         with (
             self._explained(),
-            self.file.open() as raw,
+            self.file.open(stop) as raw,
             decompressed(raw) if self.compressed else raw as stream,
         ):
             if self._recoded:
@@ -141,7 +141,7 @@ class TextFile:
     def pieces(self, start: int, end: int | None, size: int | None = None) -> Generator[Piece, None, None]:
         """The lines between two offsets from `span`, about `size` bytes at a time."""
         size = size or splits.PIECE_BYTES
-        with self.open() as stream:
+        with self.open(end) as stream:
             if self.seekable:
                 stream.seek(start)
                 origin, lines = start, 0
@@ -180,3 +180,7 @@ class TextFile:
         if isinstance(cause, UnicodeDecodeError):
             cause = f"it is not valid {self._encoding.upper()}; name the file's `encoding`, such as 'cp1252'"
         return ValueError(f"{self.file.path}, line {self.line_number(piece, line)}: {cause}")
+
+
+def text_files(files: list[DataFile], encoding: str | None) -> list[TextFile]:
+    return for_each(lambda file: TextFile(file, encoding), files, files)

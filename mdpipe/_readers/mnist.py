@@ -10,15 +10,15 @@ from typing import IO
 import numpy as np
 from numpy.typing import NDArray
 
-from mdpipe._readers.files import DataFile, decompressed, digest
+from mdpipe._readers.files import DataFile, Location, RemoteError, decompressed, digest
 from mdpipe._readers.records import (
     HeldRecords,
     Joined,
-    MappedRecords,
     RecordReader,
     Records,
     check_unpacked,
     read_up_to,
+    stored_records,
 )
 from mdpipe._shm.columns import Allocate, Values
 
@@ -27,13 +27,13 @@ _PREFIXES = {"train": ("train",), "test": ("t10k",), "all": ("t10k", "train")}
 _KINDS = {"images": 3, "labels": 1}
 
 
-def _find(folder: str, prefix: str, kind: str) -> str | None:
+def _find(folder: Location, prefix: str, kind: str) -> Location | None:
     for suffix in ("", ".gz"):
         for joint in "-.":
             name = f"{prefix}-{kind}{joint}idx{_KINDS[kind]}-ubyte{suffix}"
             # Some unpackers put each file in a folder of the same name.
-            for path in (os.path.join(folder, name), os.path.join(folder, name, name)):
-                if os.path.lexists(path) and not os.path.isdir(path):
+            for path in (folder / name, folder / name / name):
+                if path.is_file() if path.remote else os.path.lexists(path.path) and not path.is_folder():
                     return path
     return None
 
@@ -66,34 +66,36 @@ def _open_idx(file: DataFile, dimensions: int) -> tuple[Records, tuple[int, ...]
                 raise ValueError(
                     f"its header gives the shape {shape}, or {size} bytes, but it holds {amount}"
                 )
+    except RemoteError:
+        raise
     except Exception as error:  # Each decompressor has its own errors.
         raise ValueError(f"{file.path} is truncated, or is not an MNIST file: {error}") from error
     if compressed:
         return HeldRecords(file.path, np.frombuffer(data, np.uint8).reshape(shape[0], -1)), shape[1:]
-    return MappedRecords(file, offset, shape[0], size // shape[0]), shape[1:]
+    return stored_records(file, offset, shape[0], size // shape[0]), shape[1:]
 
 
-def _find_pairs(root: str, usage: str) -> list[tuple[DataFile, DataFile]]:
+def _find_pairs(root: Location, usage: str) -> list[tuple[DataFile, DataFile]]:
     # torchvision keeps the files in MNIST/raw.
-    for folder in (root, *(os.path.join(root, inner) for inner in ("raw", "MNIST/raw", "MNIST", "mnist"))):
+    for folder in (root, *(root / inner for inner in ("raw", "MNIST/raw", "MNIST", "mnist"))):
         pairs = []
         for prefix in _PREFIXES[usage]:
             images, labels = (_find(folder, prefix, kind) for kind in _KINDS)
             if images and labels:
-                pairs.append((DataFile.at(images), DataFile.at(labels)))
-            elif images or labels:
+                pairs.append((images.file(), labels.file()))
+            elif found := images or labels:
                 missing = f"{prefix}-labels-idx1-ubyte" if images else f"{prefix}-images-idx3-ubyte"
-                raise ValueError(f"{os.path.join(folder, missing)} is missing; {images or labels} needs it")
+                raise ValueError(f"{(folder / missing).path} is missing; {found.path} needs it")
         if pairs:
             return pairs
-    expected = " or ".join(os.path.join(root, f"{each}-images-idx3-ubyte") for each in _PREFIXES[usage])
+    expected = " or ".join((root / f"{each}-images-idx3-ubyte").path for each in _PREFIXES[usage])
     raise ValueError(f"found no MNIST files: expected {expected}, plain or gzipped")
 
 
 class MnistReader(RecordReader):
     columns = ("image", "label")
 
-    def __init__(self, folder: str, usage: str) -> None:
+    def __init__(self, folder: Location, usage: str) -> None:
         pairs = _find_pairs(folder, usage)
         parts, labels, shapes = [], [], set()
         for image_file, label_file in pairs:

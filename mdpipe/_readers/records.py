@@ -12,7 +12,7 @@ from mdpipe._readers.contract import IndexedReader
 from mdpipe._readers.files import DataFile
 
 MAX_UNPACKED_BYTES = 2**30
-"""The most that one pickled or compressed CIFAR or MNIST file may hold, as these are kept in memory."""
+"""The most that one pickled, compressed or remote CIFAR or MNIST file may hold: these are kept in memory."""
 
 
 def read_up_to(stream: IO[bytes], size: int) -> bytearray:
@@ -64,6 +64,14 @@ class MappedRecords:
 
 
 Records = HeldRecords | MappedRecords
+
+
+def stored_records(file: DataFile, offset: int, count: int, width: int) -> Records:
+    """A remote file is fetched once and held, since a request would cost far more than its small row."""
+    if not file.remote:
+        return MappedRecords(file, offset, count, width)
+    check_unpacked(file.path, file.size)
+    return HeldRecords(file.path, np.frombuffer(file.read(offset, file.size), np.uint8).reshape(count, width))
 
 
 class Joined:

@@ -15,7 +15,7 @@ import numpy as np
 from mdpipe._readers.contract import Unreadable
 from mdpipe._readers.files import DataFile, warn_passed_over
 from mdpipe._readers.line_rows import LineReader, Parsed, Rows, filled
-from mdpipe._readers.lines import Piece, TextFile
+from mdpipe._readers.lines import Piece, TextFile, text_files
 from mdpipe._shm.columns import Values
 
 _SAMPLED_FILES = 16
@@ -47,7 +47,7 @@ class TextReader(LineReader):
     columns = ("text",)
 
     def __init__(self, files: list[DataFile], encoding: str | None) -> None:
-        super().__init__([TextFile(file, encoding) for file in files], encoding)
+        super().__init__(text_files(files, encoding), encoding)
         self._counted_by = encoding
 
     def _rows(self, number: int, piece: Piece) -> Rows:
@@ -193,7 +193,7 @@ class JsonlReader(LineReader):
         named: Collection[str] = (),
     ) -> None:
         """`named` has the paths that the user gave one by one, and not by a folder or a glob."""
-        texts = _without_documents([TextFile(file, encoding) for file in files], named)
+        texts = _without_documents(text_files(files, encoding), named)
         super().__init__(texts, (encoding, columns is None))
         self._counted_by = encoding
         fields = _first_fields(self._texts)

@@ -16,6 +16,7 @@ _USER = re.compile(
 _QUERY = re.compile(r"\?([^/?]*=.*)", re.S)  # Elsewhere than on the web, a question mark may be a pattern.
 _WEB_QUERY = re.compile(r"\?(.*)", re.S)
 _SHORTEST_SECRET = 4
+_ROWS = ("data", "source")  # arguments that are the data itself, and are never shown
 
 
 def is_url(value: Any) -> bool:
@@ -45,10 +46,8 @@ def shown(value: Any) -> Any:
 
 def without_secrets(arguments: Mapping[str, Any]) -> dict[str, Any]:
     """A source's arguments, as they may be shown or saved."""
-    return {
-        name: (MASK if value else None) if name == "storage_options" else shown(value)
-        for name, value in arguments.items()
-    }
+    safe = {name: value if name in _ROWS else shown(value) for name, value in arguments.items()}
+    return safe | ({"storage_options": MASK} if safe.get("storage_options") else {})
 
 
 def _texts(value: Any) -> Iterator[str]:

@@ -58,19 +58,24 @@ def serialize(dataset: Dataset, json_filepath: str | os.PathLike[str] = "") -> d
 
 
 def deserialize(
-    input_dict: Mapping[str, Any] | None = None, json_filepath: str | os.PathLike[str] | None = None
+    input_dict: Mapping[str, Any] | None = None,
+    json_filepath: str | os.PathLike[str] | None = None,
+    *,
+    storage_options: Mapping[str, Any] | None = None,
 ) -> Dataset:
     """Make the pipeline that `serialize` wrote or AutoTune saved. No code in the file is ever run.
 
     AutoTune's pool sizes and depths are fitted to this machine, as by `config.load_autotune`. A
-    `concurrency` that was "auto" becomes the number that was found.
+    `concurrency` that was "auto" becomes the number that was found. `storage_options` are never saved:
+    give them again here, and they go to each source that had some.
     """
     if (input_dict is None) == (not json_filepath):
         raise ValueError("give either input_dict or json_filepath")
     if input_dict is not None and not isinstance(input_dict, Mapping):
         raise TypeError(f"input_dict must be a dict, not {input_dict!r:.80}; a path goes in json_filepath")
     try:
-        return _load(_read(json_filepath) if json_filepath else dict(input_dict or {}))
+        document = _read(json_filepath) if json_filepath else dict(input_dict or {})
+        return _load(document, storage_options)
     except (ValueError, TypeError, KeyError, RuntimeError) as error:
         causes = {KeyError: f"{error} is missing or unknown", RecursionError: "it is nested too deeply"}
         cause = next((text for kind, text in causes.items() if isinstance(error, kind)), error)
@@ -89,7 +94,7 @@ def _read(path: str | os.PathLike[str]) -> Any:
         raise ValueError(f"it is not valid JSON ({error})") from None
 
 
-def _load(document: Any) -> Dataset:
+def _load(document: Any, options: Mapping[str, Any] | None) -> Dataset:
     if not isinstance(document, dict) or "version" not in document:
         raise ValueError('it has no "version", so mdpipe did not write it')
     if "tree" in document:
@@ -97,11 +102,11 @@ def _load(document: Any) -> Dataset:
         _check_loadable(document["tree"], "; build it in code, and call config.load_autotune(path) first")
         settings = config._snapshot()
         budget = limits.detect(settings.cpu_budget, settings.memory_budget, settings.local_ranks)
-        return _build(document["tree"], tuned.fit(budget))
+        return _build(document["tree"], tuned.fit(budget), options)
     if document["version"] != VERSION:
         raise ValueError(f"its version is {document['version']!r:.40}, and this mdpipe reads {VERSION}")
     _check_loadable(document, "")
-    return _build(document, {})
+    return _build(document, {}, options)
 
 
 def _arguments(tree: dict[str, Any]) -> dict[str, Any]:
@@ -125,11 +130,15 @@ def _check_loadable(tree: Any, advice: str) -> None:
         raise ValueError(f"the op {name!r:.80} cannot be made from JSON")
 
 
-def _build(tree: dict[str, Any], tuned: Mapping[str, saved.SavedOp]) -> Dataset:
-    name, children = tree["op_type"], [_build(child, tuned) for child in tree["children"]]
+def _build(
+    tree: dict[str, Any], tuned: Mapping[str, saved.SavedOp], options: Mapping[str, Any] | None
+) -> Dataset:
+    name, children = tree["op_type"], [_build(child, tuned, options) for child in tree["children"]]
     arguments = _plain.decode_arguments(_arguments(tree))
     if (op := tuned.get(tree.get("name", ""))) and op.concurrency and arguments.get("concurrency") == "auto":
         arguments["concurrency"] = op.concurrency
+    if arguments.get("storage_options") and options is not None:
+        arguments["storage_options"] = options
     if not children:
         made = _source(_plain.built_in(name, Dataset, "sources")(**arguments), tree.get("changes", ()))
     elif name == "Mix":

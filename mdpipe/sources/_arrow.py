@@ -8,7 +8,7 @@ from typing import Any
 
 from mdpipe._readers.arrow import IpcReader, ParquetReader, TableReader
 from mdpipe._readers.contract import SplitReader
-from mdpipe._readers.files import Path, find_files
+from mdpipe._readers.files import Path, StorageOptions, find_files
 from mdpipe.sources._arguments import check_columns
 from mdpipe.sources._base import Shuffle, SplitSource
 
@@ -28,8 +28,10 @@ class ParquetDataset(SplitSource):
         shuffle: bool | Shuffle = Shuffle.GLOBAL,
         num_shards: int | None = None,
         shard_id: int | None = None,
+        *,
+        storage_options: StorageOptions = None,
     ) -> None:
-        files = find_files(dataset_files, (".parquet", ".parq", ".pq"))
+        files = find_files(dataset_files, (".parquet", ".parq", ".pq"), storage_options=storage_options)
         reader = ParquetReader(files, check_columns("columns", columns))
         super().__init__(
             reader, "ParquetOp", num_samples, num_parallel_workers, shuffle, num_shards, shard_id
@@ -51,6 +53,8 @@ class ArrowDataset(SplitSource):
         shuffle: bool | Shuffle = Shuffle.GLOBAL,
         num_shards: int | None = None,
         shard_id: int | None = None,
+        *,
+        storage_options: StorageOptions = None,
     ) -> None:
         chosen = check_columns("columns", columns)
         pa = sys.modules.get("pyarrow")
@@ -58,5 +62,10 @@ class ArrowDataset(SplitSource):
         if pa is not None and isinstance(dataset_files, pa.Table | pa.RecordBatch):
             reader = TableReader(pa.table(dataset_files), chosen)
         else:
-            reader = IpcReader(find_files(dataset_files, (".arrow", ".arrows", ".feather", ".ipc")), chosen)
+            reader = IpcReader(
+                find_files(
+                    dataset_files, (".arrow", ".arrows", ".feather", ".ipc"), storage_options=storage_options
+                ),
+                chosen,
+            )
         super().__init__(reader, "ArrowOp", num_samples, num_parallel_workers, shuffle, num_shards, shard_id)

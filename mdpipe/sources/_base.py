@@ -17,12 +17,13 @@ from mdpipe._ops.indexed_source import IndexedOp, ReaderOp
 from mdpipe._ops.order import Selection
 from mdpipe._ops.split_source import SplitReaderOp
 from mdpipe._ops.windowed_source import WindowedOp
-from mdpipe._plan.plan import PoolSize
-from mdpipe._readers.contract import IndexedReader, SplitReader, read_rows
+from mdpipe._plan.plan import Calls, PoolSize
+from mdpipe._readers.contract import IndexedReader, SplitReader, is_built_in, read_rows
 from mdpipe._schedule.task import PassId
 from mdpipe._seeding.draws import combine
 from mdpipe._util.checks import check_int
 from mdpipe._util.recorded import Recorded
+from mdpipe._util.urls import without_secrets
 from mdpipe.dataset import Dataset, _nodes
 from mdpipe.dataset._graph import Node
 from mdpipe.samplers import DistributedSampler, SubsetSampler, _select
@@ -91,7 +92,8 @@ class Source(Recorded, Dataset):
     def _arguments(self) -> dict[str, Any]:
         """A user's subclass has arguments of its own, and may do anything with them."""
         own = type(self).__module__.startswith("mdpipe.")
-        return {"op_type": type(self).__name__, **(super()._arguments() if own else {"class": type(self)})}
+        given = without_secrets(super()._arguments()) if own else {"class": type(self)}
+        return {"op_type": type(self).__name__, **given}
 
     def use_sampler(self, new_sampler: Any) -> None:
         """Read by this sampler instead. Datasets that were already made from this one do not change."""
@@ -156,7 +158,9 @@ class IndexedSource(Source):
         self._reader = reader
         chosen = _select(reader, num_samples, shuffle, sampler, num_shards, shard_id)
         op = ReaderOp(tuple(reader.columns), len(reader), *sampling(chosen), reader)
-        super().__init__(self._indexed_node(op_name, op, chosen, _nodes.pool(num_parallel_workers)))
+        node = self._indexed_node(op_name, op, chosen, _nodes.pool(num_parallel_workers))
+        is_remote = is_built_in(reader) and getattr(reader, "remote", False)
+        super().__init__(replace(node, calls=Calls("auto")) if is_remote else node)
 
 
 class SplitSource(Source):

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from mdpipe._readers.cifar import CIFAR10, CIFAR100, CifarReader
-from mdpipe._readers.files import Path, existing
+from mdpipe._readers.files import Path, StorageOptions, locate
 from mdpipe.sources._arguments import check_usage, refuse
 from mdpipe.sources._base import IndexedSource
 
@@ -29,9 +29,11 @@ class Cifar10Dataset(IndexedSource):
         num_shards: int | None = None,
         shard_id: int | None = None,
         cache: None = None,
+        *,
+        storage_options: StorageOptions = None,
     ) -> None:
         refuse(cache=cache)
-        reader = CifarReader(CIFAR10, existing("dataset_dir", dataset_dir), check_usage(usage))
+        reader = CifarReader(CIFAR10, locate("dataset_dir", dataset_dir, storage_options), check_usage(usage))
         super().__init__(
             reader, "CifarOp", num_samples, num_parallel_workers, shuffle, sampler, num_shards, shard_id
         )
@@ -54,9 +56,13 @@ class Cifar100Dataset(IndexedSource):
         num_shards: int | None = None,
         shard_id: int | None = None,
         cache: None = None,
+        *,
+        storage_options: StorageOptions = None,
     ) -> None:
         refuse(cache=cache)
-        reader = CifarReader(CIFAR100, existing("dataset_dir", dataset_dir), check_usage(usage))
+        reader = CifarReader(
+            CIFAR100, locate("dataset_dir", dataset_dir, storage_options), check_usage(usage)
+        )
         super().__init__(
             reader, "CifarOp", num_samples, num_parallel_workers, shuffle, sampler, num_shards, shard_id
         )

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from mdpipe._readers.files import Path, existing
+from mdpipe._readers.files import Path, StorageOptions, locate
 from mdpipe._readers.folder import FolderReader
 from mdpipe._util.checks import INT32_MAX, check_bool, check_int
 from mdpipe.sources._arguments import refuse
@@ -55,10 +55,12 @@ class ImageFolderDataset(IndexedSource):
         shard_id: int | None = None,
         cache: None = None,
         decrypt: None = None,
+        *,
+        storage_options: StorageOptions = None,
     ) -> None:
         refuse(cache=cache, decrypt=decrypt)
         reader = FolderReader(
-            existing("dataset_dir", dataset_dir),
+            locate("dataset_dir", dataset_dir, storage_options),
             _check_extensions(extensions),
             _check_classes(class_indexing),
             check_bool("decode", decode),

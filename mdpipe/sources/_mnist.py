@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from mdpipe._readers.files import Path, existing
+from mdpipe._readers.files import Path, StorageOptions, locate
 from mdpipe._readers.mnist import MnistReader
 from mdpipe.sources._arguments import check_usage, refuse
 from mdpipe.sources._base import IndexedSource
@@ -28,9 +28,11 @@ class MnistDataset(IndexedSource):
         num_shards: int | None = None,
         shard_id: int | None = None,
         cache: None = None,
+        *,
+        storage_options: StorageOptions = None,
     ) -> None:
         refuse(cache=cache)
-        reader = MnistReader(existing("dataset_dir", dataset_dir), check_usage(usage))
+        reader = MnistReader(locate("dataset_dir", dataset_dir, storage_options), check_usage(usage))
         super().__init__(
             reader, "MnistOp", num_samples, num_parallel_workers, shuffle, sampler, num_shards, shard_id
         )

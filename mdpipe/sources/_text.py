@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from mdpipe._readers.csv import CsvReader
-from mdpipe._readers.files import DataFile, Path, absolute, find_files
+from mdpipe._readers.files import DataFile, Path, StorageOptions, find_files, path_of
 from mdpipe._readers.lines import COMPRESSED_SUFFIXES
 from mdpipe._readers.text import JsonlReader, TextReader
 from mdpipe._util.checks import check_bool, check_int
@@ -19,8 +19,8 @@ from mdpipe.sources._base import Shuffle, SplitSource
 _COLUMN_TYPES = {kind.__name__: kind for kind in (np.int32, np.int64, np.uint64, np.float32, np.float64)}
 
 
-def _find(dataset_files: Any, *suffixes: str) -> list[DataFile]:
-    return find_files(dataset_files, suffixes, COMPRESSED_SUFFIXES)
+def _find(dataset_files: Any, storage_options: StorageOptions, *suffixes: str) -> list[DataFile]:
+    return find_files(dataset_files, suffixes, COMPRESSED_SUFFIXES, storage_options)
 
 
 def _check_delimiter(delimiter: Any) -> str | None:
@@ -79,12 +79,13 @@ class CSVDataset(SplitSource):
         skip_rows: int = 0,
         encoding: str | None = None,
         quoting: bool | None = None,
+        storage_options: StorageOptions = None,
     ) -> None:
         refuse(cache=cache)
         if not isinstance(column_defaults, list | tuple | None):
             raise TypeError(f"column_defaults must be a list with a value a column, not {column_defaults!r}")
         reader = CsvReader(
-            _find(dataset_files, ".csv", ".tsv"),
+            _find(dataset_files, storage_options, ".csv", ".tsv"),
             _check_delimiter(field_delim),
             [_kind_of(default) for default in column_defaults or ()],
             check_columns("column_names", column_names),
@@ -119,9 +120,10 @@ class TextFileDataset(SplitSource):
         cache: None = None,
         *,
         encoding: str | None = None,
+        storage_options: StorageOptions = None,
     ) -> None:
         refuse(cache=cache)
-        reader = TextReader(_find(dataset_files, ".txt"), check_encoding(encoding))
+        reader = TextReader(_find(dataset_files, storage_options, ".txt"), check_encoding(encoding))
         super().__init__(
             reader, "TextFileOp", num_samples, num_parallel_workers, shuffle, num_shards, shard_id
         )
@@ -145,9 +147,10 @@ class JsonlDataset(SplitSource):
         shard_id: int | None = None,
         *,
         encoding: str | None = None,
+        storage_options: StorageOptions = None,
     ) -> None:
-        files = _find(dataset_files, ".jsonl", ".ndjson", ".json")
+        files = _find(dataset_files, storage_options, ".jsonl", ".ndjson", ".json")
         given = dataset_files if isinstance(dataset_files, list | tuple) else [dataset_files]
-        named = {absolute("dataset_files", each) for each in given}
+        named = {path_of(each) for each in given}
         reader = JsonlReader(files, check_columns("columns", columns), check_encoding(encoding), named)
         super().__init__(reader, "JsonlOp", num_samples, num_parallel_workers, shuffle, num_shards, shard_id)

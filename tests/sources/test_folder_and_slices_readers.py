@@ -8,12 +8,13 @@ from fixture_files import write_image_folder
 from PIL import Image
 from reading import read_all
 
+from mdpipe._readers.files import Location
 from mdpipe._readers.folder import FolderReader
 from mdpipe._readers.slices import SlicesReader
 
 
 def folder(root, suffixes=None, classes=None, decode=False):
-    return FolderReader(str(root), suffixes, classes, decode)
+    return FolderReader(Location(str(root)), suffixes, classes, decode)
 
 
 def put(root, *names):

@@ -21,6 +21,7 @@ import pytest
 from fixture_files import write_cifar10, write_cifar100, write_mnist
 
 from mdpipe._readers.cifar import CIFAR10, CIFAR100, CifarReader
+from mdpipe._readers.files import Location
 from mdpipe._readers.mnist import MnistReader
 
 ROUNDS = int(os.environ.get("MDPIPE_FUZZ_ROUNDS", "250"))
@@ -61,11 +62,11 @@ def archived(folder, layout):
 
 
 def cifar10(folder):
-    return CifarReader(CIFAR10, folder, "all")
+    return CifarReader(CIFAR10, Location(folder), "all")
 
 
 def mnist(folder):
-    return MnistReader(folder, "all")
+    return MnistReader(Location(folder), "all")
 
 
 CASES = {
@@ -73,7 +74,7 @@ CASES = {
     "cifar10 python": (lambda folder: write_cifar10(folder, 2, layout="python"), cifar10),
     "cifar100": (
         lambda folder: write_cifar100(folder, 2),
-        lambda folder: CifarReader(CIFAR100, folder, "all"),
+        lambda folder: CifarReader(CIFAR100, Location(folder), "all"),
     ),
     "archive binary": (lambda folder: archived(folder, "binary"), cifar10),
     "archive python": (lambda folder: archived(folder, "python"), cifar10),

@@ -10,11 +10,12 @@ from fixture_files import write_cifar10, write_cifar100, write_mnist
 from reading import read_all, shipped
 
 from mdpipe._readers.cifar import CIFAR10, CIFAR100, CifarReader
+from mdpipe._readers.files import Location
 from mdpipe._readers.mnist import MnistReader
 
 
 def cifar(path, usage="all", edition=CIFAR10):
-    return CifarReader(edition, str(path), usage)
+    return CifarReader(edition, Location(str(path)), usage)
 
 
 def assert_holds(reader, *parts):
@@ -157,14 +158,14 @@ def test_the_fingerprint_follows_the_data_not_the_folder(tmp_path):
 def test_mnist_as_people_have_it(tmp_path, compress, joint, inner):
     train = write_mnist(tmp_path / inner, 12, "train", compress, joint)
     test = write_mnist(tmp_path / inner, 3, "t10k", compress, joint, seed=1)
-    assert_holds(MnistReader(str(tmp_path), "all"), test, train)
-    assert_holds(MnistReader(str(tmp_path), "train"), train)
+    assert_holds(MnistReader(Location(str(tmp_path)), "all"), test, train)
+    assert_holds(MnistReader(Location(str(tmp_path)), "train"), train)
 
 
 def test_mnist_both_packed_and_unpacked_is_read_once(tmp_path):
     write_mnist(tmp_path, 4, compress=True)
     expected = write_mnist(tmp_path, 4)
-    assert_holds(MnistReader(str(tmp_path), "all"), expected)
+    assert_holds(MnistReader(Location(str(tmp_path)), "all"), expected)
 
 
 @pytest.mark.parametrize("suffix", ["", ".gz"])
@@ -175,7 +176,7 @@ def test_a_missing_empty_or_truncated_mnist_file_is_named(tmp_path, suffix, name
     path = tmp_path / (name + suffix)
     path.unlink() if size is None else path.write_bytes(path.read_bytes()[:size])
     with names(tmp_path / name):
-        MnistReader(str(tmp_path), "all")
+        MnistReader(Location(str(tmp_path)), "all")
 
 
 def test_mnist_counts_must_match(tmp_path):
@@ -183,4 +184,4 @@ def test_mnist_counts_must_match(tmp_path):
     write_mnist(tmp_path, 5)
     (tmp_path / "train-labels-idx1-ubyte").unlink()
     with pytest.raises(ValueError, match=r"5 images, but .* 4 labels"):
-        MnistReader(str(tmp_path), "all")
+        MnistReader(Location(str(tmp_path)), "all")

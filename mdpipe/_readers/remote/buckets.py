@@ -53,7 +53,9 @@ class _Bucket(Store):
         if unknown := sorted(set(flat) - {*self._names, *self._names.values()}):
             known = f"{', '.join(self._names)}; {self._advice}"
             raise ValueError(f"storage_options for {self.scheme}:// has {unknown}, and may have {known}")
-        self._settings = {self._names.get(name, name): each for name, each in flat.items() if each is not None}
+        self._settings = {
+            self._names.get(name, name): each for name, each in flat.items() if each is not None
+        }
 
     @property
     def _name(self) -> tuple[str, str]:
@@ -198,7 +200,9 @@ class S3Store(_Bucket):
         if moved := re.search(r"the bucket is located in '([\w-]+)'", text):
             self._settings["region"] = moved[1]
             return Fault.REFUSED
-        if isinstance(error, FileNotFoundError) or re.match("NO_SUCH_|RESOURCE_NOT_FOUND|Not a regular", text):
+        if isinstance(error, FileNotFoundError) or re.match(
+            "NO_SUCH_|RESOURCE_NOT_FOUND|Not a regular", text
+        ):
             return Fault.MISSING
         if re.search("REQUEST_EXPIRED|ExpiredToken|TokenRefreshRequired", text):
             return Fault.EXPIRED

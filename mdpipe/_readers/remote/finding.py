@@ -8,9 +8,10 @@ import os
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from mdpipe._readers.files import StorageOptions, is_data, is_litter
+from mdpipe._readers.files import Found, StorageOptions, is_data, is_litter
 from mdpipe._readers.remote.errors import Refused
 from mdpipe._readers.remote.objects import RemoteLocation
 from mdpipe._readers.remote.overlap import each
@@ -23,8 +24,6 @@ if TYPE_CHECKING:
 
 _PATTERN = re.compile(r"[*?\[]")
 _LISTED_FROM = 100  # For so many objects of one folder, listing it is cheaper than asking about each.
-
-Found = tuple[RemoteLocation, Stat]
 
 
 def _kept(folder: Any, max_bytes: Any) -> Kept | None:
@@ -39,7 +38,9 @@ def _kept(folder: Any, max_bytes: Any) -> Kept | None:
     from mdpipe._store.folder import default_folder
 
     path = default_folder() if folder is True else os.path.abspath(os.path.expanduser(folder))
-    return Kept(BlobStore(path, None if max_bytes is None else check_int("cache_max_bytes", max_bytes, 0, 2**62)))
+    return Kept(
+        BlobStore(path, None if max_bytes is None else check_int("cache_max_bytes", max_bytes, 0, 2**62))
+    )
 
 
 def _store(url: str, options: Mapping[str, Any]) -> Store:
@@ -83,6 +84,11 @@ class Finder:
             self._folders[folder] = found.parent
         return found
 
+    def existing(self, name: str, url: str) -> RemoteLocation:
+        if not (_stat_if_file(place := self.locate(url)) or place.is_folder()):
+            raise ValueError(f"{name} does not exist: {place.path}")
+        return place
+
     def find(self, urls: list[str], wanted: Callable[[str], bool]) -> Iterator[list[Found] | None]:
         """For each URL its objects, or None if nothing matches. `wanted` chooses among those of a folder."""
         places = [self.locate(url) for url in urls]
@@ -93,10 +99,14 @@ class Finder:
         return each(lambda place: _objects(place, wanted), places)
 
 
+def _found(place: RemoteLocation, stat: Stat) -> Found:
+    return Found(place.path, not stat.size, partial(place.checked, stat))
+
+
 def _objects(place: RemoteLocation, wanted: Callable[[str], bool]) -> list[Found] | None:
     store, is_pattern = place.store, _PATTERN.search(place.key)
     if not is_pattern and (stat := _stat_if_file(place)):
-        return [(place, stat)]
+        return [_found(place, stat)]
     folders, files = _matches(store, place.key) if is_pattern else ([place.key] * place.is_folder(), {})
     if not folders and not files:
         return None
@@ -108,7 +118,7 @@ def _objects(place: RemoteLocation, wanted: Callable[[str], bool]) -> list[Found
     files |= dict(zip(unsure, each(store.stat, unsure)))
     if gone := [key for key, stat in files.items() if stat is None]:
         raise ValueError(f"{store.url(gone[0])} is listed, but does not exist")
-    return [(place.at(key), stat) for key, stat in files.items() if stat is not None]
+    return [_found(place.at(key), stat) for key, stat in files.items() if stat is not None]
 
 
 def _stat_if_file(place: RemoteLocation) -> Stat | None:

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from mdpipe._readers.remote.kept import Kept
 
 _REQUEST_BYTES = 2**23
+_POINTER_BYTES = range(126, 138)  # of a Git LFS pointer as Git writes it; each look is a request
 
 
 @dataclass(frozen=True)
@@ -103,6 +104,12 @@ class RemoteLocation(Location):
             return self.as_of(stat).read(0, stat.size)
         return self.store.read_unknown(self.key)
 
+    def read_listed(self, size: int, modified_s: int) -> bytes:
+        """The whole object, which must be as a listing had it. A size of -1 is unknown."""
+        if size < 0 or (self.kept is not None and not modified_s):
+            return self.read()
+        return self.as_of(Stat(size, modified_s)).read(0, size)
+
     def as_of(self, stat: Stat) -> RemoteFile:
         return RemoteFile(self.path, stat.size, stat.modified_s * 10**9, "", self, stat, stat.is_fresh())
 
@@ -114,7 +121,9 @@ class RemoteLocation(Location):
     def checked(self, stat: Stat) -> RemoteFile:
         if not stat.size:
             raise ValueError(f"{self.path} is empty")
-        refuse_pointer(file := self.as_of(stat))
+        file = self.as_of(stat)
+        if stat.size in _POINTER_BYTES:
+            refuse_pointer(file)
         return file
 
     def neighbour(self) -> RemoteFile | None:

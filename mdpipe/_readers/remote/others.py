@@ -49,7 +49,9 @@ class FsspecStore(Store):
         else:
             first, chain, rest = url.partition("::") if "://" in url.partition("::")[0] else (url, "", "")
             bare = parted(first)[0].rstrip("/")
-            self._before = bare.removesuffix(self.key) if bare.endswith(self.key) else bare.split("://")[0] + "://"
+            self._before = (
+                bare.removesuffix(self.key) if bare.endswith(self.key) else bare.split("://")[0] + "://"
+            )
             self._after = chain + shown(rest)
             return
         raise ValueError(f"{shown(url)} cannot be opened: {cause}")

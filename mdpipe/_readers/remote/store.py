@@ -241,7 +241,9 @@ _inherited: list[dict[Any, Any]] = []
 
 def per_process(name: Any, make: Callable[[], T]) -> T:
     """Clients and open files. No lock guards them, since a fork could inherit it held."""
-    found: T = _of_this_process[name] if name in _of_this_process else _of_this_process.setdefault(name, make())
+    found: T = _of_this_process.get(name)  # type: ignore[assignment]
+    if found is None:
+        found = _of_this_process.setdefault(name, make())
     return found
 
 
@@ -250,7 +252,9 @@ def forget(name: Any) -> None:
 
 
 def _after_fork() -> None:
-    _inherited.append(dict(_of_this_process))  # Closing a client would say goodbye on the parent's connections.
+    _inherited.append(
+        dict(_of_this_process)
+    )  # Closing a client would say goodbye on the parent's connections.
     _of_this_process.clear()
 
 

@@ -101,14 +101,22 @@ class WebStore(Store):
             return Fault.UNREACHABLE
         if isinstance(cause, errors.SSLError):
             return Fault.LASTING if "CERTIFICATE_VERIFY" in str(cause) else Fault.UNREACHABLE
-        return Fault.PASSING if isinstance(cause, errors.ProtocolError | errors.TimeoutError) else Fault.LASTING
+        return (
+            Fault.PASSING if isinstance(cause, errors.ProtocolError | errors.TimeoutError) else Fault.LASTING
+        )
 
     @contextlib.contextmanager
     def _get(self, key: str, span: str = "", slash: str = "") -> Iterator[urllib3.BaseHTTPResponse]:
         where = self._scheme, self._host, self._ca_certs
         path = self._spelt if key == self.key and not slash else f"/{quote(key)}{slash if key else ''}"
         redirects = urllib3.Retry(
-            None, 0, 0, 10, other=0, respect_retry_after_header=False, remove_headers_on_redirect=self._headers
+            None,
+            0,
+            0,
+            10,
+            other=0,
+            respect_retry_after_header=False,
+            remove_headers_on_redirect=self._headers,
         )
         _asking.store = self
         try:
@@ -182,7 +190,9 @@ class WebStore(Store):
 
     def _list(self, key: str, deep: bool) -> Listing:
         if key.count("/") > self.key.count("/") + _MAX_DEPTH:
-            raise Failed(Fault.LASTING, f"it lies over {_MAX_DEPTH} folders deep, so a link must lead in a circle")
+            raise Failed(
+                Fault.LASTING, f"it lies over {_MAX_DEPTH} folders deep, so a link must lead in a circle"
+            )
         with self._get(key, slash="/") as response:
             is_page = response.headers.get("Content-Type", "").startswith("text/html")
             page = response.read(_MAX_PAGE_BYTES, True).decode(errors="replace") if is_page else ""
