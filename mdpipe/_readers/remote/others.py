@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import datetime
 import errno
-import hashlib
 import os
 import time
 from collections.abc import Mapping
@@ -33,8 +33,12 @@ _CHECKED = 4096
 def _stat_of(info: Mapping[str, Any]) -> Stat:
     if info.get("size") is None:
         raise Failed(Fault.LASTING, "its filesystem does not give its size")
-    tag = next((str(info[name]) for name in (*_TAGS, *_TIMES) if info.get(name)), "")
-    return Stat(int(info["size"]), 0, tag)
+    tag, moment = (next(filter(None, map(info.get, names)), "") for names in (_TAGS, _TIMES))
+    # One filesystem may give a time as a number in a listing, and as a datetime otherwise.
+    seconds = moment.timestamp() if isinstance(moment, datetime.datetime) else moment
+    if isinstance(seconds, int | float):
+        return Stat(int(info["size"]), int(seconds), str(tag))
+    return Stat(int(info["size"]), 0, str(tag or moment))
 
 
 class FsspecStore(Store):
@@ -66,7 +70,7 @@ class FsspecStore(Store):
         return self._before + key + self._after
 
     def version(self, stat: Stat) -> str:
-        return hashlib.sha256(stat.tag.encode()).hexdigest()[:16] if stat.tag else self._unknown_version
+        return super().version(stat) if stat.tag or stat.modified_s else self._unknown_version
 
     def _renew(self) -> None:
         forget(self._name)

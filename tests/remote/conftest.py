@@ -1,0 +1,1 @@
+from stores import bucket, served  # noqa: F401
