@@ -219,7 +219,7 @@ JOB = """
     ds.config.set_enable_autotune(True, "tuned")
     dataset = ds.ImageFolderDataset(url, storage_options=options | {"cache": "kept"}).batch(4)
     print(dataset, repr(dataset), ds.serialize(dataset, "pipeline.json"))
-    with ds.profiler.profile("profile.html"), dataset.create_tuple_iterator(output_numpy=True) as rows:
+    with ds.Profiler("profile.html"), dataset.create_tuple_iterator(output_numpy=True) as rows:
         for _ in rows:
             print(rows.state_dict())
         print(rows.explain())
