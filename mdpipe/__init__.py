@@ -28,14 +28,16 @@ _HOMES = {
     "CocoDataset MindDataset Schema TFRecordDataset VOCDataset "
     "WebDataset PaddedDataset from_reader",
 }
-_MODULES = ("config", "engine", "samplers", "sources", "transforms", "vision")
+_MODULES = ("audio", "config", "engine", "samplers", "sources", "transforms", "video", "vision")
 
 if _typing.TYPE_CHECKING:
+    from mdpipe import audio as audio
     from mdpipe import config as config
     from mdpipe import engine as engine
     from mdpipe import samplers as samplers
     from mdpipe import sources as sources
     from mdpipe import transforms as transforms
+    from mdpipe import video as video
     from mdpipe import vision as vision
     from mdpipe._metrics.stats import BadRow as BadRow
     from mdpipe._metrics.stats import OpStats as OpStats

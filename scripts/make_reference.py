@@ -12,6 +12,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 LIGHT = ("mdpipe", "mdpipe.config", "mdpipe.sources", "mdpipe.vision", "mdpipe.transforms")  # imported
+LIGHT += ("mdpipe.audio", "mdpipe.video")
 HEAVY = ("mdpipe.torch", "mdpipe.jax", "mdpipe.mindspore")  # their __all__ must be a literal
 WIDTH = 100
 Function = ast.FunctionDef

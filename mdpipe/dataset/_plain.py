@@ -18,7 +18,7 @@ from mdpipe._util.recorded import Recorded
 
 _DTYPES = ("data_type", "dtype", "output_type")
 _USERS_KEYS = ("class_indexing", "pad_info", "padded_sample", "roles")  # whose keys are no tags of ours
-_TRANSFORM_HOMES = {"": ("vision", "transforms"), "vision.py_transforms": ("vision.py_transforms",)}
+_TRANSFORM_HOMES = ("audio", "video", "vision.py_transforms")  # those whose names `vision` has too
 
 
 def encode_arguments(arguments: Mapping[str, Any], most: float = math.inf) -> dict[str, Any]:
@@ -120,7 +120,8 @@ def _decode(value: Any) -> Any:
         return bytes.fromhex(value["bytes"])
     if "tensor_op_name" in value:
         home, _, name = str(value["tensor_op_name"]).rpartition(".")
-        transform = built_in(name, Transform, *_TRANSFORM_HOMES.get(home, ()))
+        homes = [home] if home in _TRANSFORM_HOMES else [] if home else ["vision", "transforms"]
+        transform = built_in(name, Transform, *homes)
         arguments = decode_arguments(value["tensor_op_params"])
         return transform(*arguments.pop("slices", ()), **arguments)
     arguments = decode_arguments(value)
