@@ -42,6 +42,8 @@ class OpStats:
     """Calls that failed and were made again."""
     cache_hits: int = 0
     """Images that came from AutoTune's cache, and so were not decoded."""
+    drawn: tuple[int, ...] = ()
+    """For a mix, the rows that each dataset gave to delivered items and buffers, over epochs and resumes."""
 
 
 @dataclass(frozen=True)
@@ -89,6 +91,7 @@ class Stats:
         for op in self.ops:
             name = re.sub(r"\(ID:(\d+)\)", r"_\1", op.name)  # some loggers refuse brackets in a key
             flat |= _figures(op, f"{prefix}{name}/")
+            flat |= {f"{prefix}{name}/drawn_{number}": rows for number, rows in enumerate(op.drawn)}
         return flat
 
     def _table(self) -> Rows:
@@ -108,6 +111,8 @@ class Stats:
             columns["retries"] = lambda op: f"{op.retries:,}"
         if any(op.cache_hits for op in self.ops):
             columns["cache hits"] = lambda op: f"{op.cache_hits:,}"
+        if any(op.drawn for op in self.ops):
+            columns["drawn"] = lambda op: " + ".join(f"{rows:,}" for rows in op.drawn)
         return [list(columns), *([str(cell(op)) for cell in columns.values()] for op in self.ops)]
 
     def _summary(self) -> str:

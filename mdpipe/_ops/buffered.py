@@ -8,6 +8,7 @@ resumes in the same way: it is fed its unused inputs again.
 
 from __future__ import annotations
 
+import math
 from abc import abstractmethod
 from collections import deque
 from collections.abc import Generator, Iterator, Sequence
@@ -17,6 +18,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mdpipe._ops.context import Sink, TaskContext
+from mdpipe._ops.keys import HASH
 from mdpipe._ops.op import ENDLESS, Length, Op
 from mdpipe._plan.errors import Fatal
 from mdpipe._plan.plan import BufferInfo
@@ -51,6 +53,8 @@ class Port:
         self.ids: deque[int] = deque()
         self.ended = False
         self.again = deque(again)  # on resume, the numbers of the earlier rows that arrive first
+        self.first_round = math.inf  # see `BufferedInput`
+        self._met_end = False
         self._ports = ports
         self._next = start or 0
 
@@ -64,14 +68,20 @@ class Port:
         """Whether there is another row."""
         while not self.ids and not self.ended:
             yield self.number
+        self._met_end = not self.ids
         return bool(self.ids)
+
+    def taken(self) -> tuple[int, bool]:
+        """How many rows the op has taken from its only input, and whether it has found that to be all."""
+        return self.ids[0] if self.ids else self._next, self._met_end
 
 
 class Buffer:
     """What an op's `arrange` works with."""
 
     def __init__(self, task: TaskContext, opening: BufferedStart) -> None:
-        record, start, inputs = opening
+        record, start, inputs, self.weights, self.handed = opening
+        self.spans = dict(self.handed.get("spans", ()))
         self.task = task  # the current one
         self.rows: dict[int, Row] = {}
         self.ports = [Port(number, len(inputs), each.again, each.start) for number, each in enumerate(inputs)]
@@ -81,15 +91,19 @@ class Buffer:
         self.mark: int = record["mark"]
         self.replaying = True
 
-    def receive(self, task: TaskContext) -> None:
-        self.task = task
-        for port, row_batches, ended in zip(self.ports, task.inputs, task.detail(BufferedInput).ended):
+    def receive(self, task: TaskContext, op: BufferedOp) -> None:
+        self.task, detail, spans = task, task.detail(BufferedInput), self.spans
+        for port, rows in zip(self.ports, detail.first_rounds):
+            port.first_round = rows
+        for port, row_batches, ended in zip(self.ports, task.inputs, detail.ended):
             port.ended = ended
             for row_batch in row_batches:
                 columns = [column.detached() for column in row_batch.columns()]
                 for key, *values in zip(row_batch.keys().tolist(), *columns):
                     port.ids.append(name := port.name_next())
                     self.rows[name] = Row(key, row_batch.names, tuple(values))
+                    if spans and key[HASH] in spans:
+                        self.rows[name] = op.cut_down(self.rows[name], spans[key[HASH]])
 
 
 class BufferedOp(Op):
@@ -111,6 +125,10 @@ class BufferedOp(Op):
         It must not read `state.rows`: a resume also calls it alone, to remake a row that a later buffer held.
         """
         sink.add(*rows[0])
+
+    def cut_down(self, row: Row, spans: Sequence[Sequence[Any]]) -> Row:
+        """For an op whose kind has `cuts_rows`: just these parts of a row. Other ranks used the rest."""
+        raise NotImplementedError
 
     def _all_steps(self, state: Buffer) -> Arrangement:
         """On resume: take in the earlier rows, remake the outputs that a later buffer held, then go on."""
@@ -136,10 +154,12 @@ class BufferedOp(Op):
             self._pass = Buffer(task, start)
             self._steps = self._all_steps(self._pass)
         state, sink = self._pass, Sink(task, task.spec.max_rows)
-        state.receive(task)
+        state.receive(task, self)
         used: list[int] = []
         ends: list[int] = []
         marks: list[int] = []
+        taken: list[tuple[int, bool]] = []
+        reports_taken = task.node.follows_mix and len(state.ports) == 1
         task.needs = DONE
         try:
             for step in self._steps:
@@ -158,13 +178,15 @@ class BufferedOp(Op):
                     used += ids
                     ends.append(len(used))
                     marks.append(mark)
+                    if reports_taken:
+                        taken.append(state.ports[0].taken())
                     state.number, state.mark = state.number + 1, mark
                 if sink.is_full():
                     task.needs = MORE
                     break
         finally:
             sink.flush()
-            task.progress = Picks(used, ends, marks) if ends else None
+            task.progress = Picks(used, ends, marks, taken) if ends else None
 
 
 def draw_key(state: Buffer) -> int:

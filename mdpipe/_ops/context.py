@@ -72,6 +72,15 @@ class Partial:
     error: BaseException | None = None
 
 
+def pass_key(seed: int, pass_id: Sequence[int]) -> int:
+    """The random key of a pass over the data: of its seed, its epoch and each `repeat`'s count.
+
+    Repeats are numbered from the source and a count of 0 is left out, so appending one changes no draw.
+    """
+    epoch, *repeats = pass_id
+    return combine(seed, epoch, *(x for p in enumerate(repeats[::-1]) if p[1] for x in p))
+
+
 class TaskContext:
     def __init__(self, host: Host, node: PlanNode, spec: TaskSpec, allocate: Allocate) -> None:
         self.host = host
@@ -104,12 +113,7 @@ class TaskContext:
         return self.spec.detail
 
     def pass_key(self) -> int:
-        """The random key of this pass over the data: of its seed, its epoch and each `repeat`'s count.
-
-        Repeats are numbered from the source and a count of 0 is left out, so appending one changes no draw.
-        """
-        epoch, *repeats = self.spec.pass_id
-        return combine(self.spec.seed, epoch, *(x for p in enumerate(repeats[::-1]) if p[1] for x in p))
+        return pass_key(self.spec.seed, self.spec.pass_id)
 
     def hashes(self, keys: NDArray[np.uint64], salt: int = 0) -> Keys:
         """This op's random key for each row."""

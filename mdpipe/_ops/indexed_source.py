@@ -27,11 +27,15 @@ from mdpipe._shm.columns import Allocate, Values
 from mdpipe._shm.row_batch import RowBatch
 
 
+def row_hashes(pass_key: int, source: int, positions: NDArray[np.int64]) -> NDArray[np.uint64]:
+    return keyed(combine(pass_key, source), positions)
+
+
 def source_keys(
     task: TaskContext, positions: NDArray[np.int64], indices: NDArray[np.int64]
 ) -> NDArray[np.uint64]:
     keys = np.empty((len(positions), 4), np.uint64)
-    keys[:, HASH] = keyed(combine(task.pass_key(), task.node.rng_id.source), positions)
+    keys[:, HASH] = row_hashes(task.pass_key(), task.node.rng_id.source, positions)
     keys[:, SOURCE] = task.node.stage
     keys[:, POSITION] = positions
     keys[:, INDEX] = indices

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
 from mdpipe._plan.settings import Settings
@@ -71,6 +72,11 @@ class PlanNode:
         """Whether any row can be reached without a journal."""
         own = self.traits.direct and self.traits.one_to_one and not self.traits.stateful
         return own and all(child.seekable() for child in self.inputs)
+
+    @cached_property
+    def follows_mix(self) -> bool:
+        """If so, its record must say just how much of its input was used, whatever was prefetched."""
+        return any(child.traits.mixes or child.follows_mix for child in self.inputs)
 
     def pools_before(self) -> Iterator[PlanNode]:
         """The nearest nodes upstream that have a pool."""

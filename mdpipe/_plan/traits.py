@@ -15,6 +15,7 @@ class Traits:
     repeats: ClassVar[bool] = False  # it reads its input several times in one pass
     cuts_short: ClassVar[bool] = False  # it ends after a fixed number of rows
     holds_rows: ClassVar[bool] = False  # its worker keeps rows between tasks
+    mixes: ClassVar[bool] = False  # which rows it gives next can be changed while it runs
     holds_files: ClassVar[bool] = False  # a task should go to the worker that has its file or iterator open
 
     group: int = 1  # input rows in one unit of work

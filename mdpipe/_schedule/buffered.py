@@ -12,9 +12,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, TypedDict
+from typing import Any, NamedTuple, TypedDict
 
 from mdpipe._plan.plan import PlanNode
+from mdpipe._schedule.handover import Handed
 from mdpipe._schedule.kind import Kind
 from mdpipe._schedule.op_run import END, OpRun, Slice
 from mdpipe._schedule.resume import Advanced, InputRequest, JournalEntry, ResumeRequest
@@ -36,6 +37,9 @@ class BufferedRecord(TypedDict, total=False):
     next: list[int]  # for each input: the number of the first row that has not been taken
     held: list[int]  # the ids of rows that were taken and are not used up: the buffer
     recipes: list[Recipe]  # for the rows that a buffer downstream holds
+    cuts: list[tuple[int, int]]  # for each of those, if the op cuts rows: its number, and the mark it left
+    ended: bool  # after a mix: the op has met the end of its input, which other weights must not move
+    gave: list[int]  # see `mixing.gave`
 
 
 class Picks(NamedTuple):
@@ -44,6 +48,7 @@ class Picks(NamedTuple):
     ids: list[int]  # of all its rows, one after another
     ends: list[int]  # where each row's ids end
     marks: list[int]  # for each row. Not 0: its last input is used only that far, and stays in the buffer
+    taken: Sequence[tuple[int, bool]] = ()  # after a mix, for each row: the inputs taken, and if that is all
 
 
 @dataclass(frozen=True)
@@ -56,6 +61,8 @@ class BufferedStart(NamedTuple):
     record: BufferedRecord
     start: int | None  # None: only the recipes are wanted
     inputs: list[ResumeRequest]
+    weights: Any  # of a mix, if they were changed
+    handed: Handed
 
 
 class BufferedInput(NamedTuple):
@@ -63,6 +70,7 @@ class BufferedInput(NamedTuple):
 
     start: BufferedStart | None  # on the first task of a pass
     ended: tuple[bool, ...]  # for each input
+    first_rounds: Sequence[float] = ()  # for each input of a mix: see `ChainRun.first_round`
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -70,6 +78,7 @@ class Buffered(Kind[BufferedRecord, BufferedEntry]):
     holds_rows = True
     one_to_one: bool = False
     sequential: bool = True
+    cuts_rows: bool = False  # it leaves marks
 
     def advance(
         self,
@@ -86,10 +95,14 @@ class Buffered(Kind[BufferedRecord, BufferedEntry]):
         recipes = [
             Recipe(row, ids, before) for row, ids, before in record.get("recipes", ()) if row in wanted
         ]
+        cuts, ended = (
+            [(row, cut) for row, cut in record.get("cuts", ()) if row in wanted],
+            record.get("ended"),
+        )
         until = max(wanted, default=-1) + 1 if request.start is None else request.start
         later = []
         for entry in entries:
-            ids, ends, marks = entry.picks
+            ids, ends, marks, taken = entry.picks
             # The entry's rows from `low` up to `high` have been delivered since the record was made.
             low, high = start - entry.first_row, min(until - entry.first_row, len(ends))
             if high < len(ends):
@@ -101,12 +114,17 @@ class Buffered(Kind[BufferedRecord, BufferedEntry]):
                 if entry.first_row + at in wanted:
                     own = ids[bounds[at] : bounds[at + 1]]
                     recipes.append(Recipe(entry.first_row + at, own, marks[at - 1] if at else mark))
+                    cuts += [(entry.first_row + at, marks[at])] * self.cuts_rows
             used = ids[bounds[low] : bounds[high]]
             for port in range(ports):
                 # Inputs are taken in order, so every row below the highest used one has entered the buffer.
                 top = max(used if ports == 1 else (x for x in used if x % ports == port), default=-1)
                 held.update(range(following[port] * ports + port, top, ports))
                 following[port] = max(following[port], top // ports + 1)
+            if taken:
+                top, ended = taken[high - 1][0], ended or taken[high - 1][1]
+                held.update(range(following[0], top))
+                following[0] = max(following[0], top)
             held.difference_update(used)
             start, mark = entry.first_row + high, marks[high - 1]
             if mark:
@@ -117,9 +135,13 @@ class Buffered(Kind[BufferedRecord, BufferedEntry]):
         inputs = []
         for port in range(ports):
             rows = [x // ports for x in again if x % ports == port]
-            asked = ResumeRequest(rows, None if request.start is None else following[port])
+            asked = ResumeRequest(rows, None if request.start is None or ended else following[port])
             inputs.append(InputRequest(port, pass_id, asked))
         record = BufferedRecord(start=start, mark=mark, next=following, held=sorted(held), recipes=recipes)
+        if cuts:
+            record["cuts"] = cuts
+        if ended is not None:
+            record["ended"] = ended
         return Advanced(record, inputs, later)
 
     def open(self, opening: Opening[BufferedRecord]) -> OpRun:
@@ -132,7 +154,10 @@ class BufferedRun(PooledRun):
     def __init__(self, opening: Opening[BufferedRecord]) -> None:
         super().__init__(opening)
         start, inputs = opening.request.start, [each.request for each in opening.inputs]
-        self._start: BufferedStart | None = BufferedStart(opening.record, start, inputs)
+        weights = opening.standing.get("weights")
+        self._start: BufferedStart | None = BufferedStart(
+            opening.record, start, inputs, weights, opening.handed
+        )
         self._needs = MORE
         self._next_row = start or 0
 

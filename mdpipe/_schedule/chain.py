@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from abc import abstractmethod
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from collections import defaultdict, deque
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -55,6 +56,9 @@ class Chained(Kind[ChainRecord, PartBegan]):
             at = bisect_right(firsts, row) - 1
             again[at].append(row - firsts[at])
         last = max(again, default=0) if request.start is None else bisect_right(firsts, request.start) - 1
+        if node.follows_mix and request.start is not None:
+            # Stay in the part of the last row used: that it ends there is known only from prefetching.
+            last = max(len(known), bisect_left(firsts, request.start)) - 1
         used = sorted({*again, last})
         inputs = []
         for at in used:
@@ -101,6 +105,8 @@ class ChainRun(OpRun):
 
         self._parts = RunQueue(number, number if request.start is None else kind.count, open_part)
         self._endless = kind.count is None
+        self._last_handed = opening.handed.get("last_part", -1)
+        self.first_round = 0 if number else math.inf  # no row from this one on is of the first part
         self._next_row = (request.start or 0) - len(request.again)  # so it is right once those have passed
         self._parts.current()
 
@@ -113,9 +119,14 @@ class ChainRun(OpRun):
                 return item
             if self._replays:
                 self._replays.popleft().close()
-            elif self._endless and self._next_row == self._part_start:
+            elif (
+                self._endless
+                and self._next_row == self._part_start
+                and self._parts.number > self._last_handed
+            ):
                 break  # repeating nothing for ever would hang
             else:
+                self.first_round = min(self.first_round, self._next_row)
                 self._parts.next()
                 self._part_start = self._next_row
                 self._notify(PartBegan(self._id, self._parts.number, self._next_row))

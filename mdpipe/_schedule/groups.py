@@ -39,20 +39,44 @@ class Groups(Kind[UnitsRecord, UnitsEntry | InputEnded]):
     ) -> Advanced[UnitsRecord, UnitsEntry | InputEnded]:
         length = next((each.rows for each in entries if isinstance(each, InputEnded)), record.get("length"))
         made = [each for each in entries if isinstance(each, UnitsEntry)]
-        record, used = (UnitsRecord(), 0) if self.one_to_one else locate(request, record, made)
-        units, size = request if self.one_to_one else units_of(record), self.group
+        units, size, used = request, self.group, 0
+        if self.one_to_one:
+            record = UnitsRecord()
+        else:
+            record, units, used = self._locate(node, request, record, made)
         again = units.again
         if size > 1:
             again = [row for unit in again for row in range(unit * size, (unit + 1) * size)]
         start, stop = (None if unit is None else unit * size for unit in (units.start, units.stop))
-        if length is not None:
+        later: list[UnitsEntry | InputEnded] = list(made[used:])
+        reached = max(start or 0, again[-1] + 1 if again else 0)
+        if length is not None and node.follows_mix and reached <= length:
+            later += [each for each in entries if isinstance(each, InputEnded)]  # other weights may end later
+        elif length is not None:
             record["length"] = length
             again = again[: bisect_left(again, length)]
             start = None if start is None or start >= length else start
         below = ResumeRequest(again, start, stop)
         return Advanced(
-            record, [InputRequest(port, pass_id, below) for port in range(len(node.inputs))], made[used:]
+            record, [InputRequest(port, pass_id, below) for port in range(len(node.inputs))], later
         )
+
+    def _locate(
+        self, node: PlanNode, request: ResumeRequest, before: UnitsRecord, made: Sequence[UnitsEntry]
+    ) -> tuple[UnitsRecord, ResumeRequest, int]:
+        """Also gives the units to ask for.
+
+        A unit that is used in part may be asked for as a whole, so that the ops before it record its rows.
+        Then other weights cannot change them, and other ranks can tell which of them are left.
+        """
+        record, used = locate(request, before, made, ahead=not node.follows_mix)
+        units, at = units_of(record), record["at"]
+        wanted = node.follows_mix or (self.group > 1 and not node.inputs[0].seekable())
+        # The inputs of a state from the first release have no such records, until the place has moved.
+        if wanted and at and at.offset and (before.get("whole") or at != tuple(before.get("at") or ())):
+            record["whole"] = True
+            units = ResumeRequest([*units.again, at.unit], at.unit + 1)
+        return record, units, used
 
     def open(self, opening: Opening[UnitsRecord]) -> OpRun:
         return GroupsRun(opening, None)

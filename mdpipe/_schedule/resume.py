@@ -17,6 +17,7 @@ from mdpipe._schedule.task import PassId
 
 RunId = tuple[int, PassId]  # a node's number, and a pass
 Records = dict[RunId, dict[str, Any]]
+STANDING: PassId = ()  # in place of a pass, for the record in which an op keeps what outlasts its passes
 
 
 @dataclass(frozen=True)

@@ -7,9 +7,10 @@ from typing import Any
 
 from mdpipe._plan.errors import Failure
 from mdpipe._plan.plan import Plan, PlanNode
+from mdpipe._schedule import handover
 from mdpipe._schedule.kind import kind_of
 from mdpipe._schedule.op_run import END, Chunk, Item, OpRun, RunQueue
-from mdpipe._schedule.resume import Cursor, Notice, ResumeRequest, RunId
+from mdpipe._schedule.resume import STANDING, Cursor, Notice, ResumeRequest, RunId
 from mdpipe._schedule.sampled import SampledRun
 from mdpipe._schedule.stage import Opening, Stage
 from mdpipe._schedule.task import PassId
@@ -38,10 +39,16 @@ class Scheduler:
 
     def _open(self, node: PlanNode, pass_id: PassId, request: ResumeRequest) -> OpRun:
         kind, cursor = kind_of(node), self._cursor
-        at = kind.advance(node, pass_id, request, cursor.records.get((node.number, pass_id), {}), ())
+        handed = handover.handed_to(cursor.records, (node.number, pass_id))
+        request = handover.own_request(handed, request)
+        record = handover.record_of(cursor.records, (node.number, pass_id))
+        at = kind.advance(node, pass_id, request, record, ())
         stage = self.stages[node.stage] if kind.pooled else None
         place = node, pass_id, cursor.seed, self._plan.settings.ordered
-        return kind.open(Opening(*place, request, at.record, at.inputs, stage, self._open, self._notify))
+        kept = cursor.records.get((node.number, STANDING), {}), handed
+        return kind.open(
+            Opening(*place, request, at.record, at.inputs, stage, self._open, self._notify, *kept)
+        )
 
     def _notify(self, notice: Notice) -> None:
         self.notices.append(notice)

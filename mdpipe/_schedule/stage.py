@@ -12,6 +12,7 @@ from typing import Any, Generic
 from mdpipe._plan.errors import Failure
 from mdpipe._plan.plan import PlanNode
 from mdpipe._plan.settings import Settings
+from mdpipe._schedule.handover import Handed
 from mdpipe._schedule.op_run import END, Chunk, End, Inbox, Item, OpRun, Slice
 from mdpipe._schedule.resume import InputRequest, Notice, Record, ResumeRequest, RunId
 from mdpipe._schedule.task import PassId, TaskResult, TaskSpec, span_of
@@ -136,6 +137,8 @@ class Opening(Generic[Record]):
     stage: Stage | None  # None for an op with no pool
     open: Callable[[PlanNode, PassId, ResumeRequest], OpRun]
     notify: Callable[[Notice], None]
+    standing: dict[str, Any]  # the op's standing record
+    handed: Handed
 
     @property
     def id(self) -> RunId:

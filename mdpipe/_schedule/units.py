@@ -31,6 +31,7 @@ class UnitsRecord(TypedDict, total=False):
     want: list[Location]  # the rows to give again
     at: Location | None  # where to go on
     length: int  # of the input, once a short last group has shown it
+    whole: bool  # the input of the unit that `at` lies inside is asked for as rows wanted again
     memos: list[Any]  # see `splits.ReaderState`
 
 
@@ -44,9 +45,12 @@ class UnitsEntry(JournalEntry):
 
 
 def locate(
-    request: ResumeRequest, record: UnitsRecord, entries: Sequence[UnitsEntry]
+    request: ResumeRequest, record: UnitsRecord, entries: Sequence[UnitsEntry], ahead: bool = True
 ) -> tuple[UnitsRecord, int]:
-    """A record with the location of each requested row, and the number of entries that it has used up."""
+    """A record with the location of each requested row, and the number of entries that it has used up.
+
+    With `ahead`, the place also passes the prefetched units that gave no row, which are then not read again.
+    """
     known = {each[0]: each for each in record.get("want", ())}
     at = Location(*record.get("at") or (0, 0, 0))
     ends = [entry.after.row for entry in entries]
@@ -69,13 +73,18 @@ def locate(
         # When many entries ahead hold few rows, those rows are listed one by one and the place moves past
         # them. Otherwise a filter that stops keeping rows would pin every entry of the ops before it.
         moved = max(start, at.row)
-        if ends and max(_MANY_ENTRIES, ends[-1] - moved) < len(ends) - bisect_right(ends, moved):
+        if ahead and ends and max(_MANY_ENTRIES, ends[-1] - moved) < len(ends) - bisect_right(ends, moved):
             moved = ends[-1]
         again, start = [*again, *range(start, moved)], moved
     wanted = [known.get(row) or find(row) for row in again]
     if start is None:
         return {"want": wanted, "at": None}, len(entries)
-    return {"want": wanted, "at": find(start)}, bisect_right(ends, start)
+    place = find(start)
+    if not ahead and start == at.row:
+        place = at
+    elif not ahead and place.unit > (unit := find(start - 1).unit):
+        place = Location(start, unit + 1, 0)
+    return {"want": wanted, "at": place}, bisect_right(ends, start)
 
 
 def units_of(record: UnitsRecord) -> ResumeRequest:

@@ -16,15 +16,13 @@ from mdpipe._ops.counting import ConcatOp, EditOp, RepeatOp, SkipOp
 from mdpipe._ops.filter import FilterOp
 from mdpipe._ops.flat_map import FlatMapOp
 from mdpipe._ops.map import MapOp
-from mdpipe._ops.mix import MixOp
 from mdpipe._ops.op import Op
-from mdpipe._ops.pack import PackOp
 from mdpipe._ops.shuffle import ShuffleOp
 from mdpipe._ops.variable_batch import VariableBatchOp
 from mdpipe._ops.zip import ZipOp
 from mdpipe._plan.plan import PoolSize
-from mdpipe._util.checks import check_bool, check_callable, check_int, check_names, check_number
-from mdpipe.dataset import _display, _nodes, _ranks, _splitting
+from mdpipe._util.checks import check_bool, check_callable, check_int, check_names
+from mdpipe.dataset import _display, _mixing, _nodes, _packing, _ranks, _splitting
 from mdpipe.dataset._graph import Node
 from mdpipe.dataset._reading import Readable, open_rows
 
@@ -252,12 +250,28 @@ class Dataset(Readable):
         return self._then("BucketBatchByLengthOp", op, params)
 
     @_serializable
-    def pack(self, column: str, length: int, drop_remainder: bool = True) -> Dataset:
-        """Join one column's sequences end to end, and cut them into rows of `length`. Other columns go."""
-        names = _nodes.known_columns("column", [column], self._node)
-        op = PackOp(column, check_int("length", length, 1), check_bool("drop_remainder", drop_remainder))
-        params = {"column": column, "length": op.size, "drop_remainder": drop_remainder}
-        return self._then("PackOp", op, params, columns=names)
+    def pack(
+        self,
+        column: Names,
+        length: int,
+        drop_remainder: bool = True,
+        *,
+        strategy: Literal["concat", "best_fit"] = "concat",
+        pad_value: float | Sequence[float] | Mapping[str, float] | None = None,
+        segments: bool | None = None,
+        buffer_size: int = _packing.BUFFER_SIZE,
+    ) -> Dataset:
+        """Join the sequences of one or several columns into rows of `length`. Other columns go.
+
+        "concat" joins them end to end and cuts where a row is full; `drop_remainder` drops the last row if it
+        is not. "best_fit" fills each row with whole sequences from the next `buffer_size`, and pads the rest
+        with `pad_value`: 0, or a value for each column. It cuts only those longer than a row, and drops none.
+
+        With `segments`, the columns "segment_ids" (from 1; 0 is padding) and "positions" (from 0 in each
+        segment) are added. That is the default with "best_fit" or a list of columns.
+        """
+        arguments = column, length, drop_remainder, strategy, pad_value, segments, buffer_size
+        return self._wrap(_packing.pack_node(self._node, *arguments))
 
     @_serializable
     def shuffle(self, buffer_size: int) -> Dataset:
@@ -378,6 +392,7 @@ class Dataset(Readable):
         *,
         exact: bool = False,
         steps_per_epoch: int | None = None,
+        group: Any = None,
     ) -> Dataset:
         """This rank's share of the rows. By default the process group or the launcher says which rank it is.
 
@@ -385,8 +400,14 @@ class Dataset(Readable):
         in one share once, for evaluation. With `steps_per_epoch`, an epoch of the whole pipeline, later
         ops included, is cut or repeated to that many items. Each rank reads only its own rows, so an op
         before this one that must see them all is refused by name.
+
+        Where several ranks hold one model, `group` is torch's data-parallel process group, or that axis of a
+        `DeviceMesh`. The rows are divided among its members, so ranks with one place in it read the same.
         """
-        return self._wrap(_ranks.shard(self._node, num_shards, shard_id, exact, steps_per_epoch))
+        if group is not None:
+            num_shards, shard_id = _ranks.place_in(group, num_shards, shard_id)
+        place = num_shards, shard_id, exact, steps_per_epoch, group is not None
+        return self._wrap(_ranks.shard(self._node, *place))
 
     def use_sampler(self, new_sampler: Any) -> None:
         """Read by this sampler instead. Datasets that were already made from this one do not change.
@@ -445,18 +466,21 @@ def zip(datasets: Sequence[Dataset]) -> Dataset:
     return items[0]._wrap(Node("ZipOp", ZipOp(), nodes, columns if known else None, pool=PoolSize(1)))
 
 
-def mix(datasets: Sequence[Dataset], weights: Sequence[float] | None = None) -> Dataset:
+def mix(
+    datasets: Sequence[Dataset],
+    weights: Sequence[float] | Mapping[int, Sequence[float]] | Callable[[int], Sequence[float]] | None = None,
+    *,
+    on_end: Literal["stop", "continue", "repeat"] = "stop",
+) -> Dataset:
     """Draw each row from one of several datasets at random, in proportion to `weights` (by default equal).
 
-    It ends when the dataset that is drawn has run out: `repeat()` them for a stream with no end.
+    For a schedule, `weights` is a dict of lists by the row from which each holds, or a function of the row's
+    number. Rows are counted over all ranks, from 0 in each epoch.
+
+    When the dataset that is drawn has run out, the mix will "stop", or "continue" with the others until all
+    have ended, or "repeat" that one until all have ended once. `repeat()` them for a stream with no end.
     """
     items = _datasets("datasets", datasets)
-    shares = (
-        [1.0] * len(items) if weights is None else [check_number("a weight", w, 0, 1e300) for w in weights]
-    )
-    if len(shares) != len(items) or not any(shares):
-        raise ValueError(f"weights must hold a number for each of the {len(items)} datasets, not all 0")
-    nodes, columns = _aligned([item for item, share in builtins.zip(items, shares) if share])
-    op = MixOp([share for share in shares if share])
-    node = Node("MixOp", op, nodes, columns, {"weights": op.weights})
-    return items[0]._wrap(_ranks.own_draws(node))
+    op, params = _mixing.mix_op(len(items), weights, on_end)
+    nodes, columns = _aligned([item for item, included in builtins.zip(items, op.included) if included])
+    return items[0]._wrap(_mixing.mix_node(op, params, nodes, columns))

@@ -7,7 +7,8 @@ a step and their draws therefore stay the same as long as N * b does.
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from logging import WARNING
 from typing import Any
@@ -15,29 +16,77 @@ from typing import Any
 from mdpipe._kernels import compile_chain, flatten, is_builtin
 from mdpipe._ops.counting import ConcatOp, RepeatOp, SkipOp, TakeOp
 from mdpipe._ops.map import MapOp
-from mdpipe._ops.order import Selection, Sequential
 from mdpipe._ops.windowed_source import WindowedOp
 from mdpipe._plan.plan import Plan
 from mdpipe._runtime.log import log
-from mdpipe._schedule.resume import Records
-from mdpipe.dataset import _tree
+from mdpipe._schedule import handover
+from mdpipe._schedule.resume import Cursor, Records
+from mdpipe.dataset import _ranks, _reshard, _tree
 from mdpipe.dataset._graph import Node
 
 Sharding = Mapping[str, Any]  # a state's "shards", each as (count, number, exact), and its "batch_sizes"
 
 
-def translate(root: Node, plan: Plan, theirs: Sharding, ours: Sharding, saved: Records) -> Records:
-    """The saved records as this rank needs them. `root` is the plan's graph with its ops."""
+def translate(root: Node, plan: Plan, theirs: Sharding, ours: Sharding, saved: Cursor) -> Records:
+    """One rank's records as this rank needs them. `root` is the plan's graph with its ops."""
     try:
+        if handover.is_pending(saved.records):
+            raise ValueError("its rank was still reading what the ranks of an earlier job had left")
+        if not saved.step:  # of a mix, only changed weights are kept: its counts are one rank's
+            return {
+                run: {"weights": each["weights"]} for run, each in saved.records.items() if "weights" in each
+            }
         _check_indexed(root, plan)
         if _counts(theirs) == _counts(ours) and theirs["batch_sizes"] == ours["batch_sizes"]:
             _check_alike(root, theirs, ours)
-            return saved
-        return _resized(root, theirs, ours, saved)
+            return saved.records
+        return _resized(root, theirs, ours, saved.records)
     except ValueError as error:
         raise ValueError(
-            f"the state is from {_describe(theirs)}, and cannot go on as {_describe(ours)}: {error}"
+            f"the state is from {_describe(theirs)}, and cannot go on as {_describe(ours)}: {error}. "
+            "More can be continued from a list with the states of all the ranks"
         ) from None
+
+
+def translate_all(
+    root: Node, plan: Plan, theirs: Sharding, ours: Sharding, saved: Sequence[Cursor]
+) -> Cursor:
+    """From the cursors of all the old ranks. Where one serves, the global batches even stay the same."""
+    first = saved[0]
+    if first.step and all(
+        (each.seed, each.epoch, each.step) == (first.seed, first.epoch, first.step) for each in saved
+    ):
+        with suppress(ValueError):
+            return replace(first, records=translate(root, plan, theirs, ours, first))
+    try:
+        if any(len({tuple(shard[:2]) for shard in each["shards"]}) > 1 for each in (theirs, ours)):
+            raise ValueError("the sources are not all sharded alike")
+        return _reshard.reshard(root, plan, saved, theirs["batch_sizes"])
+    except ValueError as error:
+        raise ValueError(
+            f"the states are from {len(saved)} ranks, and cannot go on as {_describe(ours)}: {error}"
+        ) from None
+
+
+def in_rank_order(states: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
+    """One state for each shard. Ranks that hold one model have the same shard, and may each give theirs."""
+    jobs = [
+        (each["pipeline"]["ops"], each["pipeline"]["batch_sizes"], _counts(each["pipeline"]))
+        for each in states
+    ]
+    if not jobs or any(job != jobs[0] for job in jobs):
+        raise ValueError("the list must hold the states of the ranks of one job")
+    by_shard: dict[int, dict[str, Any]] = {}
+    for state in states:
+        count, number, _ = max(state["pipeline"]["shards"])
+        first = by_shard.setdefault(number, state)
+        if any(first[key] != state[key] for key in ("seed", "epoch", "step")):
+            raise ValueError(f"two of the states are from shard {number}, and they are at different places")
+    if missing := [number for number in range(count) if number not in by_shard]:
+        raise ValueError(
+            f"the list needs the states of all {count} shards, and lacks that of shard {missing[0]}"
+        )
+    return [by_shard[number] for number in range(count)]
 
 
 def _counts(sharding: Sharding) -> list[int]:
@@ -124,13 +173,12 @@ def _resized(root: Node, theirs: Sharding, ours: Sharding, saved: Records) -> Re
 
 def _check_unpadded(join: Node, counts: set[int]) -> None:
     for source in (node for node in join.walk() if not node.inputs):
-        op: Any = source.op
-        selection = (
-            Selection(Sequential(int(op.count_rows().sum()))) if isinstance(op, WindowedOp) else op.selection
-        )
-        if selection.num_samples or any(selection.order.length % count for count in counts):
+        rows = _ranks.shared_length(source)
+        if rows is None:
+            raise ValueError(f"{source.label} has a num_samples for each shard, before {join.label}")
+        if any(rows % count for count in counts):
             raise ValueError(
-                f"the ranks do not divide the {selection.order.length} rows of {source.label} evenly, so "
+                f"the ranks do not divide the {rows} rows of {source.label} evenly, so "
                 f"{join.label} would shift the rows after them; put it after batch"
             )
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, Generic, TypeVar
 
@@ -12,7 +12,7 @@ from mdpipe._plan.errors import PipelineError
 from mdpipe._plan.settings import MAX_CONCURRENCY, MAX_DEPTH, MAX_WORKERS, Settings
 from mdpipe._schedule.resume import Cursor
 from mdpipe._util.checks import check_int
-from mdpipe.dataset import _launch, _ranks, _tree
+from mdpipe.dataset import _launch, _mixing, _ranks, _tree
 from mdpipe.dataset._graph import Node, make_plan
 from mdpipe.dataset._state import StateFormat, graph_of
 
@@ -99,7 +99,7 @@ class Iterator(Generic[_T]):
 
     def stats(self) -> Stats:
         """A snapshot of the pools and rings; after `close`, the last one."""
-        return self._run.stats()
+        return _mixing.with_counts(self._running, self._run, self._run.stats())
 
     def explain(self) -> str:
         """A table of what each op costs, and a verdict on what limits the pipeline."""
@@ -146,7 +146,19 @@ class Iterator(Generic[_T]):
         self._check_open()
         run = self._run
         if (run.epoch, run.step) != (epoch, 0):
-            run.move_to(Cursor(run.seed, epoch, 0, {}), origin=epoch)
+            run.move_to(Cursor(run.seed, epoch, 0, _mixing.lasting(self._running, run)), origin=epoch)
+
+    def set_mix_weights(
+        self, weights: Sequence[float] | Mapping[int, Sequence[float]] | None, op: str | None = None
+    ) -> None:
+        """Change the weights of a `mix`, from the next row that no delivered item or buffer has drawn.
+
+        They hold in later epochs too, and are part of the state. A dict is a schedule, as in `mix`, and None
+        goes back to the pipeline's own. With several mixes, `op` is the name of one, from `stats()`.
+        What was prefetched is dropped, so a change costs as much as a resume.
+        """
+        self._check_open()
+        _mixing.set_weights(self._running, self._run, weights, op)
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last item delivered, as JSON-serialisable data.
@@ -156,8 +168,11 @@ class Iterator(Generic[_T]):
         """
         return self._state.write(self._run.position())
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Go on from a saved position, under the seed that it was saved with, at any worker count."""
+    def load_state_dict(self, state: Mapping[str, Any] | Sequence[Mapping[str, Any]]) -> None:
+        """Go on from a saved position, under the seed that it was saved with, at any worker count.
+
+        Given a list with the state of every rank of a job, any number of ranks share out what was left.
+        """
         self._check_open()
         self._run.position()  # refuses an iterator that keeps no order
         if (root := graph_of(state, self._root)) is not self._running:

@@ -18,7 +18,7 @@ from mdpipe._runtime.trainer.inline import InlineBackend
 from mdpipe._runtime.trainer.local import LocalBackend
 from mdpipe._runtime.trainer.run import Run
 from mdpipe._runtime.trainer.samplers import UserSamplers
-from mdpipe.dataset import _display, _tree
+from mdpipe.dataset import _display, _ranks, _tree
 from mdpipe.dataset._graph import Node, make_plan
 
 
@@ -32,7 +32,7 @@ def start(
     seed = settings.seed
     if seed is None:
         # Ranks must agree on the shuffle without talking.
-        seed = 0 if any(count > 1 for count, _, _ in _tree.shards(root)) else secrets.randbits(32)
+        seed = 0 if _ranks.must_agree(root) else secrets.randbits(32)
         if not quiet:
             log(INFO, f"No seed is set, so this run uses {seed}; config.set_seed({seed}) repeats it")
     backend: Backend

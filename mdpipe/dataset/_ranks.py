@@ -13,6 +13,7 @@ from mdpipe._ops.op import ENDLESS
 from mdpipe._ops.order import Selection, Subrange
 from mdpipe._ops.split_source import SplitReaderOp
 from mdpipe._ops.subset import SubsetOp
+from mdpipe._ops.windowed_source import WindowedOp
 from mdpipe._ops.zip import ZipOp
 from mdpipe._plan.settings import Settings
 from mdpipe._runtime import ranks
@@ -28,6 +29,7 @@ def shard(
     shard_id: int | None = None,
     exact: bool = False,
     steps_per_epoch: int | None = None,
+    by_group: bool = False,
 ) -> Node:
     if (num_shards is None) != (shard_id is None):
         raise ValueError("give both num_shards and shard_id, or neither to take them from the launcher")
@@ -41,6 +43,7 @@ def shard(
             raise ValueError("steps_per_epoch repeats or leaves out rows, so it cannot go with exact=True")
     # What the launcher said is not recorded, so that one serialized pipeline serves every rank.
     given = {"exact": exact, "steps_per_epoch": steps_per_epoch} | ({} if num_shards is None else place)
+    given |= {"by_group": True} if by_group else {}
 
     def push(node: Node) -> Node:
         if not node.inputs:
@@ -52,6 +55,42 @@ def shard(
         return own_draws(replace(node, inputs=tuple(map(push, node.inputs))))
 
     return push(root)
+
+
+def place_in(group: Any, num_shards: int | None, shard_id: int | None) -> tuple[int, int]:
+    """The size of a process group of torch's, and this rank's number in it."""
+    if num_shards is not None or shard_id is not None:
+        raise ValueError("give either group, or num_shards and shard_id")
+    if hasattr(group, "get_group"):  # a DeviceMesh
+        if group.ndim != 1:
+            raise ValueError(
+                f'the mesh has {group.ndim} axes; give the data-parallel one, such as mesh["dp"]'
+            )
+        group = group.get_group()
+    if not all(callable(getattr(group, name, None)) for name in ("size", "rank")):
+        raise TypeError(
+            f"group must be a process group that this rank belongs to, or a DeviceMesh, not {group!r:.80}"
+        )
+    return group.size(), group.rank()
+
+
+def must_agree(root: Node) -> bool:
+    """Whether other ranks read the same order: in other shards, or in this one, for one model."""
+    changes = (change for node in root.walk() for change in node.params.get("changes", ()))
+    return any(count > 1 for count, _, _ in _tree.shards(root)) or any(
+        "by_group" in given for _, given in changes
+    )
+
+
+def shared_length(source: Node) -> int | None:
+    """The rows of a source's order, if each of N ranks takes every Nth of it, and can go to any of those."""
+    op: Any = source.op
+    if isinstance(op, WindowedOp):
+        return int(op.count_rows().sum())
+    selection: Selection | None = getattr(op, "selection", None)
+    if selection is None or (selection.num_samples and selection.num_shards > 1):
+        return None
+    return selection.length if selection.num_samples else selection.order.length
 
 
 def _from_launcher() -> tuple[int, int]:
@@ -143,9 +182,17 @@ def own_draws(node: Node) -> Node:
 
     A mix that ends keeps the same draws on all ranks, so that they all end at the same step.
     """
-    if not isinstance(node.op, MixOp) or _tree.length(node) != ENDLESS:
+    if not isinstance(node.op, MixOp):
         return node
-    return replace(node, op=replace(node.op, shard_id=max(shard.number for shard in _tree.shards(node))))
+    shards = _tree.shards(node)
+    number = max(shard.number for shard in shards) if _tree.length(node) == ENDLESS else 0
+    return replace(node, op=replace(node.op, shard_id=number, num_shards=max(each.count for each in shards)))
+
+
+def keeps_steps_equal(root: Node) -> bool:
+    """Whether the ranks take equally many steps just because their shares are equally long."""
+    exact = any(shard.exact for shard in _tree.shards(root))
+    return not exact and _tree.length(root) != ENDLESS and not _unequal(root, Settings())
 
 
 def warn_of_unequal_steps(root: Node, settings: Settings) -> None:
@@ -185,8 +232,9 @@ def _asked_launcher(source: Node) -> bool:
 def _unequal(node: Node, settings: Settings) -> str | None:
     if _tree.length(node) == ENDLESS:
         return None
+    repeats = isinstance(node.op, MixOp) and node.op.on_end == "repeat"
     for child in node.inputs:
-        if cause := _unequal(child, settings):
+        if cause := _unequal(child.inputs[0] if repeats else child, settings):
             return cause
     if node.traits.fallible and settings.error_mode == "skip":
         return f"{node.label} skips bad rows (ErrorSamplesMode.REPLACE would keep the count)"

@@ -142,6 +142,8 @@ def _build(
     if not children:
         made = _source(_plain.built_in(name, Dataset, "sources")(**arguments), tree.get("changes", ()))
     elif name == "Mix":
+        if "schedule" in arguments:
+            arguments["weights"] = dict(arguments.pop("schedule"))
         made = mix(children, **arguments)
     elif name == "Zip":
         made = zip(children)
