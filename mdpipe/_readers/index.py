@@ -72,7 +72,7 @@ class Index:
             owner = self._owner_of_all()
             listed = index_entry.load(self._path(owner), owner)
             if listed is not None and listed.bounds is not None:
-                self._counts = np.diff(listed.bounds.astype(np.int64))
+                self._counts = np.diff(listed.bounds).astype(np.int64)
             else:
                 self._counts = self._complete()
         return self._counts
@@ -85,9 +85,6 @@ class Index:
             if number not in self._unkept and not os.path.exists(self._path(self._owner(number))):
                 return self._ready_made(file) is not None
         return True
-
-    def count(self, number: int) -> int:
-        return self._entry(number).rows if self._counts is None else int(self._counts[number])
 
     def bounds(self, number: int) -> Bounds:
         """Where a file's rows lie. The file is scanned if need be."""
@@ -104,7 +101,7 @@ class Index:
         entry = self._stored(number)
         if entry is None and search and (entry := self._ready_made(self.files[number])):
             self._keep(number, entry)
-        return entry and self._checked(number, entry).bounds
+        return None if entry is None else self._checked(number, entry).bounds
 
     def keep(self, number: int, found: Any) -> None:
         """Take what a reader saw on its way through a whole file: what `scan` would have given."""

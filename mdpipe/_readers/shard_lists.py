@@ -34,7 +34,7 @@ def _variable(match: re.Match[str]) -> str:
 
 
 def _expanded(item: Any) -> list[Any]:
-    from braceexpand import UnbalancedBracesError, braceexpand
+    from braceexpand import braceexpand
 
     if not isinstance(item, str | os.PathLike) or os.path.lexists(item):
         return [item]
@@ -47,7 +47,7 @@ def _expanded(item: Any) -> list[Any]:
             )
         try:
             names += itertools.islice(braceexpand(pattern, escape=False), MAX_SHARDS + 1)
-        except UnbalancedBracesError:
+        except ValueError:  # Its message quotes the URL, secrets and all.
             raise ValueError("the braces in dataset_files do not pair up") from None
         if len(names) > MAX_SHARDS:
             raise ValueError(f"dataset_files names over {MAX_SHARDS:,} shards")
