@@ -7,6 +7,7 @@ bench.py hop       what the runtime itself costs (docs/costs.md)
 bench.py tuner     AutoTune beside the defaults and a sweep (docs/autotune.md)
 bench.py stream    memory and time of a long text stream (docs/jobs.md)
 bench.py shards    tar shards beside webdataset and LitData, and resuming them (docs/shards.md)
+bench.py shuffle   how well sharded files are mixed, and what that fetches and costs (docs/shuffling.md)
 bench.py ray       the Ray back end beside Ray Data (docs/ray.md)
 """
 
@@ -24,6 +25,7 @@ COMMANDS = {
     "stream": "stream",
     "ray": "on_ray",
     "shards": "shards",
+    "shuffle": "shuffle",
 }
 
 
