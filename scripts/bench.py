@@ -8,6 +8,7 @@ bench.py tuner     AutoTune beside the defaults and a sweep (docs/autotune.md)
 bench.py stream    memory and time of a long text stream (docs/jobs.md)
 bench.py shards    tar shards beside webdataset and LitData, and resuming them (docs/shards.md)
 bench.py shuffle   how well sharded files are mixed, and what that fetches and costs (docs/shuffling.md)
+bench.py records   MindRecord and TFRecord files beside MindSpore's own readers (docs/records.md)
 bench.py ray       the Ray back end beside Ray Data (docs/ray.md)
 """
 
@@ -24,6 +25,7 @@ COMMANDS = {
     "tuner": "tuner",
     "stream": "stream",
     "ray": "on_ray",
+    "records": "records",
     "shards": "shards",
     "shuffle": "shuffle",
 }
