@@ -17,6 +17,7 @@ _HOMES = {
     "_plan.errors": "PipelineError",
     "config": "ErrorSamplesMode",
     "dataset": "Dataset EpochResult Iterator TrainResult deserialize mix serialize train zip",
+    "dataset._cache": "DatasetCache",
     "profiler": "Profiler",
     "sources._kinds": "BatchDataset BucketBatchByLengthDataset ConcatDataset FilterDataset "
     "MapDataset MappableDataset ProjectDataset RenameDataset RepeatDataset ShuffleDataset "
@@ -48,6 +49,7 @@ if _typing.TYPE_CHECKING:
     from mdpipe._seeding.epochs import epoch as epoch
     from mdpipe.config import ErrorSamplesMode as ErrorSamplesMode
     from mdpipe.dataset import *  # noqa: F403
+    from mdpipe.dataset._cache import DatasetCache as DatasetCache
     from mdpipe.profiler import Profiler as Profiler
     from mdpipe.samplers import *  # noqa: F403
     from mdpipe.sources import ArrowDataset as ArrowDataset

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 
 from mdpipe import __version__
 from mdpipe._metrics.text import printable
+from mdpipe._store import command as _cache_command
 
 __all__: list[str] = []
 
@@ -63,6 +64,7 @@ def _main(argv: Sequence[str] | None = None) -> int:
     index.add_argument("--options", default="{}", metavar="JSON", help="more arguments for the source")
     index.add_argument("--beside", action="store_true", help="also write each file's index next to it")
     index.set_defaults(run=_index)
+    _cache_command.add_to(commands)
     arguments = parser.parse_args(argv)
     try:
         return int(arguments.run(arguments))

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from mdpipe._ops.keys import HASH, INDEX, POSITION, SOURCE
+from mdpipe._ops.keys import HASH, INDEX, POSITION, SOURCE, STAGE_MASK
 from mdpipe._plan.errors import Failure, Fatal, Poisoned
 from mdpipe._plan.plan import Calls, Plan, PlanNode
 from mdpipe._schedule.task import DONE, TaskResult, TaskSpec
@@ -153,7 +153,7 @@ class TaskContext:
         if key is not None:
             row, path = (
                 int(key[INDEX]),
-                self.host.ops[int(key[SOURCE])].locate(int(key[POSITION]), int(key[INDEX])),
+                self.host.ops[int(key[SOURCE]) & STAGE_MASK].locate(int(key[POSITION]), int(key[INDEX])),
             )
         name, epoch = self.node.name, self.spec.pass_id[0]
         if isinstance(error, Fatal | Poisoned):

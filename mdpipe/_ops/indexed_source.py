@@ -78,6 +78,9 @@ class IndexedOp(Op):
         return [self.columns, self.size, order]
 
     def run(self, task: TaskContext) -> None:
+        self.read_keys(task, self.keys_of(task))
+
+    def keys_of(self, task: TaskContext) -> NDArray[np.uint64]:
         units = task.spec.units
         positions = np.arange(units.start, units.stop) if isinstance(units, range) else np.array(units)
         if self.selection is None:
@@ -86,7 +89,10 @@ class IndexedOp(Op):
             positions = self.selection.positions(positions)
             # The same key for every source, so that zipped sources of one length stay paired.
             indices = self.selection.indices(task.pass_key(), positions)
-        keys = source_keys(task, positions, indices)
+        return source_keys(task, positions, indices)
+
+    def read_keys(self, task: TaskContext, keys: NDArray[np.uint64]) -> None:
+        indices = keys[:, INDEX].astype(np.int64)
         while True:
             task.at = keys[0].tolist()
             done = self.read(task, indices, keys)

@@ -9,6 +9,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from mdpipe._seeding.epochs import running
+
 Keys = NDArray[np.uint64]
 
 _MASK = 2**64 - 1
@@ -103,6 +105,8 @@ def rng() -> np.random.Generator:
     if generator is None:
         generator = np.random.default_rng(key)
         cell[:] = key, generator
+        if (task := running.get()) is not None:
+            task.drew = True
     return generator
 
 

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 class TaskEpoch:
     number: int
     was_read: bool = False  # then the task's rows may differ from one epoch to the next
+    drew: bool = False  # from `rng()`, which has the same effect
 
 
 running: ContextVar[TaskEpoch | None] = ContextVar("mdpipe_epoch", default=None)

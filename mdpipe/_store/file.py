@@ -26,7 +26,7 @@ HEADER_BYTES = 4096
 BLOCK_ALIGNMENT = 64
 _PATIENCE_S = 5.0
 _NUMBER = struct.Struct("<Q")
-_LIMIT, _GENERATION, _REFUSED, _OWNER = range(0, 32, 8)  # the header of a file in memory
+_LIMIT, _GENERATION, _REFUSED, _OWNER, _STAND_IN = range(0, 40, 8)  # the header of a file in memory
 
 _threads = threading.RLock()  # the kernel's lock is the whole process's
 
@@ -187,6 +187,13 @@ class MemoryFile(StoreFile):
         self._set(_REFUSED, 0)
         pages = -(-os.fstat(self.fd).st_size // HEADER_BYTES)
         segment.punch(self.fd, HEADER_BYTES, pages * HEADER_BYTES)
+
+    def stand_in(self) -> str:
+        """The name of the file in a folder that workers use in its place, if there is one."""
+        return os.pread(self.fd, 255, _STAND_IN).partition(b"\0")[0].decode()
+
+    def set_stand_in(self, name: str) -> None:
+        os.pwrite(self.fd, name.encode() + b"\0", _STAND_IN)
 
     def take_over(self, owner: int) -> None:
         """Drop the rows if they were kept for another fingerprint."""

@@ -23,7 +23,7 @@ from mdpipe._util.files import user_cache
 VERSION = 1
 _MAGIC = b"mdpipe-c"
 _HEADER = struct.Struct("<8sIII")  # the magic, the version, and the size and CRC of the JSON that follows
-_NAME = re.compile(r"mdpipe-[0-9a-f]{32}\.(rows|blobs)")
+_NAME = re.compile(r"mdpipe-[0-9a-f]{32}\.(rows|blobs|notes)")
 BLOB_NAME = re.compile(r"[0-9a-f]{40}\.blob")
 USAGE_NAME = "usage.mdpipe"
 _KEPT_FREE_BYTES = 1 << 30
@@ -66,10 +66,10 @@ def spare_bytes(fd: int) -> int:
 class FolderFile(StoreFile):
     """The header is only for listing: each row proves by itself that it is whole, and whose it is."""
 
-    def __init__(self, path: str, max_bytes: int | None, about: str = "", rows: int = 0) -> None:
+    def __init__(self, path: str, max_bytes: int | None, about: str) -> None:
         self.path = path
         self._max_bytes = 2**62 if max_bytes is None else max_bytes
-        text = json.dumps({"about": about[:300], "rows": rows}).encode()
+        text = json.dumps({"about": about[:300]}).encode()
         self._header = _HEADER.pack(_MAGIC, VERSION, len(text), zlib.crc32(text)) + text
         self._refused = 0
 
@@ -101,8 +101,8 @@ class FolderFile(StoreFile):
         return self.room() < max(1, self._refused)
 
 
-def _described(fd: int) -> tuple[int, str, int] | None:
-    """The version, what it caches, and the rows of the source. None if the header is damaged."""
+def _described(fd: int) -> str | None:
+    """What it caches. None if the header is damaged."""
     data = os.pread(fd, HEADER_BYTES, 0)
     try:
         magic, version, size, crc = _HEADER.unpack_from(data)
@@ -110,9 +110,8 @@ def _described(fd: int) -> tuple[int, str, int] | None:
         if magic != _MAGIC or zlib.crc32(text) != crc:
             return None
         if version != VERSION:
-            return version, f"in version {version} of the format, and this mdpipe reads {VERSION}", 0
-        fields = json.loads(text)
-        return version, str(fields["about"]), int(fields["rows"])
+            return f"in version {version} of the format, and this mdpipe reads {VERSION}"
+        return str(json.loads(text)["about"])
     except (struct.error, ValueError, TypeError, KeyError, OverflowError, RecursionError):
         return None
 
@@ -141,11 +140,13 @@ def _entry(found: os.DirEntry[str]) -> Entry | None:
         latest = max((each.st_mtime for each in blobs), default=status.st_mtime)
         nbytes = sum(each.st_blocks * 512 for each in blobs)
         return Entry(found.path, nbytes, latest, f"{len(blobs):,} pieces of remote files")
-    if not found.name.endswith(".rows") or not stat.S_ISREG(status.st_mode):
+    if found.name.endswith(".blobs") or not stat.S_ISREG(status.st_mode):
         return None
+    if found.name.endswith(".notes"):
+        return Entry(found.path, status.st_blocks * 512, status.st_mtime, "which files some ops append to")
     with open(found.path, "rb", buffering=0) as file:
         described = _described(file.fileno())
-    about = "its header is damaged" if described is None else described[1]
+    about = "its header is damaged" if described is None else described
     return Entry(found.path, status.st_blocks * 512, status.st_mtime, about)
 
 
@@ -163,7 +164,7 @@ def entries(folder: str) -> list[Entry]:
 def delete(entry: Entry) -> None:
     """Whatever else has been put among its files stays, with the folders that hold it."""
     with contextlib.suppress(FileNotFoundError):
-        if entry.path.endswith(".rows"):
+        if not entry.path.endswith(".blobs"):
             os.unlink(entry.path)
             return
         for path in [*blob_files(entry.path), os.path.join(entry.path, USAGE_NAME)]:

@@ -103,6 +103,12 @@ class RowStore:
         places, _ = self._entries(ids, stamps)
         return np.where(places >> _ROW_BITS, KEPT, places).astype(np.uint8)
 
+    def count(self) -> int:
+        """The rows that have been put, with any salt or stamp."""
+        parts = (np.arange(start, min(self.size, start + 2**20)) for start in range(0, self.size, 2**20))
+        places = (read_table(self.file.fd, HEADER_BYTES, ids)[:, 0] for ids in parts)
+        return sum(int(np.count_nonzero(each >> _ROW_BITS)) for each in places)
+
     def mark(self, ids: Ids, mark: int, stamps: Stamps = None) -> None:
         """Store a number from 2 to 255 in the place of these rows."""
         try:

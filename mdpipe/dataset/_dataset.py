@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import builtins
+import os
 from collections.abc import Callable, Mapping, Sequence
 from itertools import pairwise
 from typing import Any, Literal, TypeVar
@@ -22,7 +23,7 @@ from mdpipe._ops.variable_batch import VariableBatchOp
 from mdpipe._ops.zip import ZipOp
 from mdpipe._plan.plan import PoolSize
 from mdpipe._util.checks import check_bool, check_callable, check_int, check_names
-from mdpipe.dataset import _display, _mixing, _nodes, _packing, _ranks, _splitting
+from mdpipe.dataset import _cache, _display, _mixing, _nodes, _packing, _ranks, _splitting
 from mdpipe.dataset._graph import Node
 from mdpipe.dataset._reading import Readable, open_rows
 
@@ -87,7 +88,7 @@ class Dataset(Readable):
         pinned: bool = False,
         python_multiprocessing: bool | None = None,
         max_rowsize: Any = None,
-        cache: None = None,
+        cache: _cache.DatasetCache | None = None,
         callbacks: None = None,
         offload: bool | None = None,
         column_order: Names | None = None,
@@ -115,8 +116,8 @@ class Dataset(Readable):
         functions run on an event loop, with "auto" implied. A call that raises is made again up to
         `retries` times, after a growing pause.
         """
-        if cache is not None or callbacks:
-            raise ValueError(f"{'callbacks' if callbacks else 'cache'} is not supported: leave it out")
+        if callbacks:
+            raise ValueError("callbacks is not supported: leave it out")
         functions: list[Any] = list(operations) if isinstance(operations, list | tuple) else [operations]
         if not functions:
             raise ValueError("operations must not be empty")
@@ -139,7 +140,9 @@ class Dataset(Readable):
         params |= {} if roles is None else {"roles": dict(roles)}
         pool = _nodes.pool(num_parallel_workers, max_workers, pinned)
         calls = _nodes.calls(concurrency, retries, flatten(functions), stateful)
-        mapped = self._wrap(Node("MapOp", op, (node,), columns, params, pool, calls=calls))
+        mapped = self._wrap(
+            _cache.with_option(Node("MapOp", op, (node,), columns, params, pool, calls=calls), cache)
+        )
         return mapped if column_order is None else mapped.project(column_order)
 
     @_serializable
@@ -345,6 +348,19 @@ class Dataset(Readable):
         return self._then(
             "RenameOp", EditOp(old, new), params, columns=_nodes.columns_after(self._node, old, new)
         )
+
+    @_serializable
+    def cache(self, folder: str | os.PathLike[str] | None = None, max_bytes: int | None = None) -> Dataset:
+        """Keep the rows of the ops before this, so that each is made once. The stream does not change.
+
+        Each epoch still has its own order, and later ops their own draws. Rows are kept in memory, up to
+        half of the memory budget, or in `folder`, where other ranks and later jobs find them as long as the
+        data, the code and the values that it holds are the same. At `max_bytes` it keeps what it has.
+
+        It may follow `map`, `filter` and the ops that only choose or order rows. An op before it that draws
+        random numbers or reads `epoch()` is an error.
+        """
+        return self._wrap(_cache.cached(self._node, folder, max_bytes))
 
     def distribute(self, address: str | None = None) -> Dataset:
         """Run every op up to here on a Ray cluster. Later ops stay on this machine; the data is the same.

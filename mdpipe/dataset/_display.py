@@ -28,6 +28,8 @@ def caption(node: Node) -> str:
         for name, value in node.params.items()
         if value is not None and value is not False and name not in _UNSHOWN
     ]
+    if node.cache is not None:
+        parts.append("cached in " + (_show(node.cache.folder) if node.cache.folder else "memory"))
     return _shortened(printable(", ".join(parts)), _MAX_CAPTION)
 
 

@@ -32,6 +32,7 @@ class Node:
     steps_per_epoch: int | None = None  # on a sharded source; it applies to the whole pipeline
     cluster: Cluster | None = None  # where it runs, if not on this machine
     calls: Calls = Calls()  # noqa: RUF009
+    cache: Any = None  # the `_cache.CacheRequest` that keeps its rows
 
     @cached_property
     def traits(self) -> Traits:

@@ -18,7 +18,7 @@ from mdpipe._runtime.trainer.inline import InlineBackend
 from mdpipe._runtime.trainer.local import LocalBackend
 from mdpipe._runtime.trainer.run import Run
 from mdpipe._runtime.trainer.samplers import UserSamplers
-from mdpipe.dataset import _display, _ranks, _tree
+from mdpipe.dataset import _cache, _display, _ranks, _tree
 from mdpipe.dataset._graph import Node, make_plan
 
 
@@ -29,6 +29,7 @@ def start(
     if not settings.autotune and any(node.calls.concurrency == "auto" for node in root.walk()):
         root, settings = _given_sizes_pinned(root), replace(settings, autotune=True, autotune_implied=True)
     plan, ops = make_plan(root, replace(settings, autotune=False) if quiet else settings, epochs)
+    plan, ops = _cache.applied(root, plan, ops)
     seed = settings.seed
     if seed is None:
         # Ranks must agree on the shuffle without talking.

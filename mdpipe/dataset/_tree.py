@@ -56,4 +56,7 @@ def describe(node: Node, placed: PlanNode | None = None) -> dict[str, Any]:
     if placed is not None and placed.traits.pooled:
         described["name"] = placed.name
     pairs = zip_longest(node.inputs, placed.inputs if placed else ())
-    return described | {"children": [describe(*pair) for pair in pairs]}
+    described["children"] = [describe(*pair) for pair in pairs]
+    if node.cache is None:
+        return described
+    return {"op_type": "Cache", **node.cache.arguments(), "children": [described]}

@@ -25,6 +25,7 @@ from mdpipe._util.checks import check_int
 from mdpipe._util.recorded import Recorded
 from mdpipe._util.urls import without_secrets
 from mdpipe.dataset import Dataset, _nodes
+from mdpipe.dataset._cache import DatasetCache, with_option
 from mdpipe.dataset._graph import Node
 from mdpipe.samplers import DistributedSampler, SubsetSampler, _select
 
@@ -89,11 +90,16 @@ def sampling(chosen: Selection | Iterable[int]) -> tuple[Selection | None, int |
 
 
 class Source(Recorded, Dataset):
+    _cache: DatasetCache | None = None  # a source with the argument `cache` sets it first
+
+    def __init__(self, node: Node) -> None:
+        super().__init__(with_option(node, self._cache))
+
     def _arguments(self) -> dict[str, Any]:
         """A user's subclass has arguments of its own, and may do anything with them."""
         own = type(self).__module__.startswith("mdpipe.")
         given = without_secrets(super()._arguments()) if own else {"class": type(self)}
-        return {"op_type": type(self).__name__, **given}
+        return {"op_type": type(self).__name__, **{name: given[name] for name in given if name != "cache"}}
 
     def use_sampler(self, new_sampler: Any) -> None:
         """Read by this sampler instead. Datasets that were already made from this one do not change."""
@@ -105,7 +111,9 @@ class Source(Recorded, Dataset):
         op = replace(op, selection=selection, sampler_length=sampler_length)
         params = {key: value for key, value in node.params.items() if key not in _SAMPLING}
         indexed = self._indexed_node(node.label, op, chosen, node.pool)
-        self._become(replace(indexed, params=params | {"sampler": new_sampler}, calls=node.calls))
+        self._become(
+            replace(indexed, params=params | {"sampler": new_sampler}, calls=node.calls, cache=node.cache)
+        )
 
     def __getitem__(self, index: int) -> Any:
         """Row `index` of the first epoch, read in this process. With no seed, it is that of seed 0.

@@ -6,7 +6,8 @@ from typing import Any
 
 from mdpipe._readers.cifar import CIFAR10, CIFAR100, CifarReader
 from mdpipe._readers.files import Path, StorageOptions, locate
-from mdpipe.sources._arguments import check_usage, refuse
+from mdpipe.dataset._cache import DatasetCache
+from mdpipe.sources._arguments import check_usage
 from mdpipe.sources._base import IndexedSource
 
 
@@ -28,11 +29,11 @@ class Cifar10Dataset(IndexedSource):
         sampler: Any = None,
         num_shards: int | None = None,
         shard_id: int | None = None,
-        cache: None = None,
+        cache: DatasetCache | None = None,
         *,
         storage_options: StorageOptions = None,
     ) -> None:
-        refuse(cache=cache)
+        self._cache = cache
         reader = CifarReader(CIFAR10, locate("dataset_dir", dataset_dir, storage_options), check_usage(usage))
         super().__init__(
             reader, "CifarOp", num_samples, num_parallel_workers, shuffle, sampler, num_shards, shard_id
@@ -55,11 +56,11 @@ class Cifar100Dataset(IndexedSource):
         sampler: Any = None,
         num_shards: int | None = None,
         shard_id: int | None = None,
-        cache: None = None,
+        cache: DatasetCache | None = None,
         *,
         storage_options: StorageOptions = None,
     ) -> None:
-        refuse(cache=cache)
+        self._cache = cache
         reader = CifarReader(
             CIFAR100, locate("dataset_dir", dataset_dir, storage_options), check_usage(usage)
         )

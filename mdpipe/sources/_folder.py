@@ -8,6 +8,7 @@ from typing import Any
 from mdpipe._readers.files import Path, StorageOptions, locate
 from mdpipe._readers.folder import FolderReader
 from mdpipe._util.checks import INT32_MAX, check_bool, check_int
+from mdpipe.dataset._cache import DatasetCache
 from mdpipe.sources._arguments import refuse
 from mdpipe.sources._base import IndexedSource
 
@@ -53,12 +54,13 @@ class ImageFolderDataset(IndexedSource):
         decode: bool = False,
         num_shards: int | None = None,
         shard_id: int | None = None,
-        cache: None = None,
+        cache: DatasetCache | None = None,
         decrypt: None = None,
         *,
         storage_options: StorageOptions = None,
     ) -> None:
-        refuse(cache=cache, decrypt=decrypt)
+        refuse(decrypt=decrypt)
+        self._cache = cache
         reader = FolderReader(
             locate("dataset_dir", dataset_dir, storage_options),
             _check_extensions(extensions),

@@ -13,7 +13,8 @@ from mdpipe._readers.files import DataFile, Path, StorageOptions, find_files, pa
 from mdpipe._readers.lines import COMPRESSED_SUFFIXES
 from mdpipe._readers.text import JsonlReader, TextReader
 from mdpipe._util.checks import check_bool, check_int
-from mdpipe.sources._arguments import check_columns, check_encoding, refuse
+from mdpipe.dataset._cache import DatasetCache
+from mdpipe.sources._arguments import check_columns, check_encoding
 from mdpipe.sources._base import Shuffle, SplitSource
 
 _COLUMN_TYPES = {kind.__name__: kind for kind in (np.int32, np.int64, np.uint64, np.float32, np.float64)}
@@ -74,14 +75,14 @@ class CSVDataset(SplitSource):
         shuffle: bool | Shuffle = Shuffle.GLOBAL,
         num_shards: int | None = None,
         shard_id: int | None = None,
-        cache: None = None,
+        cache: DatasetCache | None = None,
         *,
         skip_rows: int = 0,
         encoding: str | None = None,
         quoting: bool | None = None,
         storage_options: StorageOptions = None,
     ) -> None:
-        refuse(cache=cache)
+        self._cache = cache
         if not isinstance(column_defaults, list | tuple | None):
             raise TypeError(f"column_defaults must be a list with a value a column, not {column_defaults!r}")
         reader = CsvReader(
@@ -117,12 +118,12 @@ class TextFileDataset(SplitSource):
         shuffle: bool | Shuffle = Shuffle.GLOBAL,
         num_shards: int | None = None,
         shard_id: int | None = None,
-        cache: None = None,
+        cache: DatasetCache | None = None,
         *,
         encoding: str | None = None,
         storage_options: StorageOptions = None,
     ) -> None:
-        refuse(cache=cache)
+        self._cache = cache
         reader = TextReader(_find(dataset_files, storage_options, ".txt"), check_encoding(encoding))
         super().__init__(
             reader, "TextFileOp", num_samples, num_parallel_workers, shuffle, num_shards, shard_id
