@@ -130,7 +130,7 @@ def _is_close(one: Any, other: Any) -> bool:
 
 
 def check_alone(task: TaskContext, op: Op, given: RowBatch, made: RowBatch) -> None:
-    """Refuse a batched function that gives another result for a row by itself. Padding shows on a short row."""
+    """Refuse a batched function that gives another result for a row alone. Padding shows on a short one."""
     sizes = [given.slice(row, row + 1).columns() for row in range(given.rows)]
     row = min(reversed(range(given.rows)), key=lambda row: sum(column.nbytes for column in sizes[row]))
     alone = Subtask(task, op, task.node, [given.slice(row, row + 1)], np.empty).run()

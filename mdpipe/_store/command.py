@@ -34,6 +34,7 @@ def _run(arguments: argparse.Namespace) -> int:
         print(f"{entry.nbytes / 2**20:>10,.1f} MiB  {when}  {name}  {printable(entry.about)}")
         if arguments.clear:
             folders.delete(entry)
-    total = f"{len(entries):,} cache{'s' * (len(entries) != 1)}, {sum(e.nbytes for e in entries) / 2**20:,.1f} MiB"
+    mib = sum(entry.nbytes for entry in entries) / 2**20
+    total = f"{len(entries):,} cache{'s' * (len(entries) != 1)}, {mib:,.1f} MiB"
     print(f"{'Deleted ' * arguments.clear}{total}, in {printable(folder)}")
     return 0

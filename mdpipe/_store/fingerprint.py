@@ -38,10 +38,11 @@ _STATELESS = (
 )
 # What Python and its decorators put in a class or a module by themselves, some of it only on first use.
 _BOOKKEEPING = frozenset(
-    """__module__ __qualname__ __doc__ __dict__ __weakref__ __slotnames__ __firstlineno__ __static_attributes__
-    __annotations__ __annotate__ __annotate_func__ __annotations_cache__ __orig_bases__ __parameters__
-    __type_params__ __abstractmethods__ _abc_impl __dataclass_fields__ __dataclass_params__ __slots__
-    __builtins__ __cached__ __file__ __loader__ __spec__ __path__ __package__ __warningregistry__""".split()  # noqa: SIM905
+    """__module__ __qualname__ __doc__ __dict__ __weakref__ __slotnames__ __firstlineno__
+    __static_attributes__ __annotations__ __annotate__ __annotate_func__ __annotations_cache__ __orig_bases__
+    __parameters__ __type_params__ __abstractmethods__ _abc_impl __dataclass_fields__ __dataclass_params__
+    __slots__ __builtins__ __cached__ __file__ __loader__ __spec__ __path__ __package__ __warningregistry__
+    """.split()  # noqa: SIM905
 )
 _LOOKS_UP_BY_NAME = frozenset({"getattr", "globals", "vars", "eval", "exec", "__dict__"})
 
@@ -97,7 +98,7 @@ def _imports(code: types.CodeType, package: str | None) -> Iterable[str]:
 
 
 class Fingerprinter:
-    """`describers` say what counts of some classes' instances. `on_text` is shown the strings that it meets."""
+    """`describers` say what counts of some classes' instances. `on_text` sees the strings that it meets."""
 
     def __init__(self, describers: Describers, on_text: Callable[[Iterable[str]], None]) -> None:
         self._describers = describers

@@ -188,8 +188,8 @@ class DatasetCache:
     """MindSpore's cache, for `cache=` of a source or a `map`. It needs no server.
 
     `size` is the limit in MiB, and 0 means the default of `cache()`. Rows are kept in memory. With
-    `spilling`, they are kept in the user's cache folder instead, with no limit, and outlive the job. The other
-    arguments have no effect: a cache is known by its data and its ops, and not by a session.
+    `spilling`, they are kept in the user's cache folder instead, with no limit, and outlive the job. The
+    other arguments have no effect: a cache is known by its data and its ops, and not by a session.
     """
 
     __module__ = "mdpipe"

@@ -89,10 +89,12 @@ BEFORE = {
     "sharded": lambda _: numbers(41, shuffle=True).map(wide).shard(2, 1),
     "concat": lambda _: numbers(20, shuffle=True).map(wide) + numbers(20).map(lambda x: wide(-x)),
     "bad rows": lambda _: pairs().map(fails_on_sevens).filter(lambda x, y: x % 2).map(wide),
-    "bad batched": lambda _: pairs().map(lambda xs: [wide(fails_on_sevens(x)) for x in xs], batched=True, group_size=4),
+    "bad batched": lambda _: pairs().map(
+        lambda xs: [wide(fails_on_sevens(x)) for x in xs], batched=True, group_size=4
+    ),
     "text": lambda folder: lines(folder, shuffle=False).map(lambda t: wide(int(t)), "text", "x"),
     "text alone": lambda folder: lines(folder, shuffle=ds.Shuffle.FILES).rename("text", "x"),
-    "text shuffled": lambda folder: lines(folder).filter(lambda t: int(t) % 4).map(lambda t: wide(int(t)), "text", "x"),
+    "text shuffled": lambda folder: lines(folder).map(int, "text", "x").filter(lambda x: x % 4).map(wide),
     "flat_map": lambda _: pairs().filter(lambda x, y: x % 9).flat_map(
         lambda x, y: [(wide(10 * x + n),) for n in range(x % 4)], output_columns="x"
     ),
@@ -140,9 +142,10 @@ def test_the_stream_and_the_states_are_those_without_it(name, tmp_path, debug, m
         assert history(after(before.cache(tmp_path / mode))) == expected
 
 
-@pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=() if name == "filters" else pytest.mark.slow) for name in BEFORE if "bad" not in name][::2] + ["filters"],
-)  # fmt: skip
+SLOW = [pytest.param(name, marks=pytest.mark.slow) for name in ("batched", "moves", "text", "text shuffled")]
+
+
+@pytest.mark.parametrize("name", ["filters", *SLOW])
 def test_pools_give_the_same(name, tmp_path):
     ds.config.set_seed(3)
     with debug_mode():
@@ -305,7 +308,8 @@ def test_it_counts_in_the_memory_budget(caplog):
     ds.config.set_memory_budget(300 << 20)
     dataset = numbers(700).map(lambda x: np.zeros(1 << 20, np.uint8))
     with caplog.at_level(logging.WARNING, "mdpipe"):
-        assert sum(1 for _ in (cached := dataset.cache())) == 700
+        cached = dataset.cache()
+        assert sum(1 for _ in cached) == 700
         assert 140 << 20 < cached._node.cache.usage()[1] <= 150 << 20
         assert "filled its share of the memory budget" in caplog.text
         assert sum(1 for _ in dataset.cache(max_bytes=2**30)) == 700
