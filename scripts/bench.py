@@ -5,6 +5,7 @@ bench.py [peers]   beside other loaders (docs/benchmarks.md, and the README's ta
 bench.py loader    the part of that which has mdpipe.torch.DataLoader
 bench.py hop       what the runtime itself costs (docs/costs.md)
 bench.py tuner     AutoTune beside the defaults and a sweep (docs/autotune.md)
+bench.py autocache AutoTune's cache of decoded images, and explain's advice on caches (docs/autotune.md)
 bench.py stream    memory and time of a long text stream (docs/jobs.md)
 bench.py shards    tar shards beside webdataset and LitData, and resuming them (docs/shards.md)
 bench.py shuffle   how well sharded files are mixed, and what that fetches and costs (docs/shuffling.md)
@@ -23,6 +24,7 @@ COMMANDS = {
     "loader": "loader",
     "hop": "hop",
     "tuner": "tuner",
+    "autocache": "autocache",
     "stream": "stream",
     "ray": "on_ray",
     "records": "records",

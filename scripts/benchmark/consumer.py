@@ -12,6 +12,7 @@ import os
 import resource
 import sys
 import time
+import zlib
 from collections.abc import Callable, Generator
 from typing import Any
 
@@ -65,6 +66,21 @@ class Consumer:
             read(batch)
             rows += len(batch[0])
         return {"rows": rows, "seconds": elapsed}
+
+    def take(self, count: int) -> float:
+        """The seconds for that many batches."""
+        start = time.perf_counter()
+        for _ in range(count):
+            touch_pages(next(self._batches))
+        return time.perf_counter() - start
+
+    def digest(self, count: int) -> int:
+        """Of every byte of that many batches."""
+        found = 0
+        for _ in range(count):
+            for column in next(self._batches):
+                found = zlib.crc32(np.ascontiguousarray(column).data, found)
+        return found
 
     def turn(self, drain_s: float, seconds: float, read_all: bool) -> dict[str, float]:
         pids = family(os.getpid())

@@ -59,6 +59,16 @@ def _write_jpeg(folder: Path, probe: bool) -> None:
             os.link(paths[number % distinct], paths[number])
 
 
+def _write_distinct_jpeg(folder: Path, count: int) -> None:
+    """No two files are alike, since a cache that goes by content would keep equal ones once."""
+    random = np.random.default_rng(0)
+    photos = [cv2.imencode(".jpg", _photo(random), [cv2.IMWRITE_JPEG_QUALITY, 95])[1] for _ in range(32)]
+    for number in range(count):
+        path, photo = folder / f"class{number % 10}" / f"{number:06}.jpg", photos[number % 32].tobytes()
+        path.parent.mkdir(exist_ok=True)
+        path.write_bytes(photo[:20] + b"\xff\xfe\0\x0a%08d" % number + photo[20:])  # a comment, after JFIF's
+
+
 def _write_corpus(folder: Path) -> None:
     """Documents of invented words, whose frequencies follow Zipf's law."""
     random = np.random.default_rng(0)
@@ -93,6 +103,8 @@ def generate(name: str, folder: Path, given: str | None = None) -> None:
     partial.mkdir(parents=True)
     if name == "text":
         _write_text(partial, given)
+    elif name.startswith("jpeg-distinct-"):
+        _write_distinct_jpeg(partial, int(name.rpartition("-")[2]))
     elif name.startswith("jpeg"):
         _write_jpeg(partial, probe=name == "jpeg-probe")
     else:

@@ -34,20 +34,29 @@ def _cifar(job: Job) -> tuple[Any, Any]:
     return data.shuffle(len(records)), row
 
 
+def random_box(shape: Any) -> tuple[Any, Any]:
+    corner, size, _ = tf.image.sample_distorted_bounding_box(
+        shape,
+        tf.zeros((0, 0, 4)),
+        min_object_covered=0,
+        aspect_ratio_range=work.CROP_RATIO,
+        area_range=work.CROP_AREA,
+        use_image_if_no_bounding_boxes=True,
+    )
+    return corner, size
+
+
+def finish_photo(crop: Any) -> Any:
+    image = tf.image.random_flip_left_right(tf.image.resize(crop, (work.SIDE, work.SIDE)))
+    return _finish(image, work.JPEG_MEAN, work.JPEG_STD)
+
+
 def _jpeg(job: Job) -> tuple[Any, Any]:
     def row(path: Any, label: Any) -> tuple[Any, Any]:
         content = tf.io.read_file(path)
-        corner, size, _ = tf.image.sample_distorted_bounding_box(
-            tf.image.extract_jpeg_shape(content),
-            tf.zeros((0, 0, 4)),
-            min_object_covered=0,
-            aspect_ratio_range=work.CROP_RATIO,
-            area_range=work.CROP_AREA,
-            use_image_if_no_bounding_boxes=True,
-        )
+        corner, size = random_box(tf.image.extract_jpeg_shape(content))
         image = tf.image.decode_and_crop_jpeg(content, tf.concat([corner[:2], size[:2]], 0), channels=3)
-        image = tf.image.random_flip_left_right(tf.image.resize(image, (work.SIDE, work.SIDE)))
-        return _finish(image, work.JPEG_MEAN, work.JPEG_STD), label
+        return finish_photo(image), label
 
     paths, labels = map(list, zip(*work.jpeg_files(job.folder)))
     return tf.data.Dataset.from_tensor_slices((paths, labels)).shuffle(len(paths)), row
@@ -67,11 +76,15 @@ def _shared_code(job: Job) -> tuple[Any, Any]:
 def batches(job: Job) -> Iterator[work.Batch]:
     build = _shared_code if not job.built_in else _jpeg if job.pipeline == "jpeg" else _cifar
     data, function = build(job)
+    yield from finish(data.repeat(), function, job)
+
+
+def finish(data: Any, function: Any, job: Job) -> Iterator[work.Batch]:
     options = tf.data.Options()
     options.deterministic = False
     if not job.tunes_itself:
         options.threading.private_threadpool_size = job.workers  # the default pool has a thread a core
-    data = data.repeat().map(function, num_parallel_calls=job.workers or tf.data.AUTOTUNE)
+    data = data.map(function, num_parallel_calls=job.workers or tf.data.AUTOTUNE)
     if job.built_in:
         data = data.batch(BATCH_SIZE, drop_remainder=True)
     data = data.prefetch(tf.data.AUTOTUNE if job.tunes_itself else 2)
