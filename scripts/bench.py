@@ -10,6 +10,7 @@ bench.py stream    memory and time of a long text stream (docs/jobs.md)
 bench.py shards    tar shards beside webdataset and LitData, and resuming them (docs/shards.md)
 bench.py shuffle   how well sharded files are mixed, and what that fetches and costs (docs/shuffling.md)
 bench.py records   MindRecord and TFRecord files beside MindSpore's own readers (docs/records.md)
+bench.py transforms  beside MindSpore's, and a video clip (docs/transforms.md, docs/audio-video.md)
 bench.py ray       the Ray back end beside Ray Data (docs/ray.md)
 """
 
@@ -26,6 +27,7 @@ COMMANDS = {
     "tuner": "tuner",
     "autocache": "autocache",
     "stream": "stream",
+    "stream": "stream", "transforms": "transforms",
     "ray": "on_ray",
     "records": "records",
     "shards": "shards",

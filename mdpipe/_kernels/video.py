@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from bisect import bisect_left
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from fractions import Fraction
@@ -62,21 +62,33 @@ def _scanned(stream: Any) -> _Timeline:
     return _Timeline(sorted(pts for pts in times if pts >= packets[key][0]), stream.time_base, True)
 
 
-def _sought(stream: Any, times: Sequence[int], first: int) -> Iterator[Any]:
-    """The frames from number `first` on, for as long as they come at the expected times."""
+def _decoded(stream: Any, wanted: Container[int]) -> Iterator[Any]:
+    """Frames from where the file stands. Of H.264, none that is neither wanted nor needed by another."""
+    codec = stream.codec_context
+    skips = codec.name == "h264"  # in HEVC, another temporal layer may need a frame that is marked as free
+    for packet in stream.container.demux(stream):
+        if skips:
+            codec.skip_frame = "DEFAULT" if packet.pts is None or packet.pts in wanted else "NONREF"
+        yield from packet.decode()
+
+
+def _sought(stream: Any, times: Sequence[int], numbers: range) -> Iterator[Any]:
+    """These frames, for as long as they come at the expected times."""
+    wanted = [times[number] for number in numbers]
     # Some formats seek by the time of decoding, or roughly, and land past the keyframe.
     for back in (0, 16, 300):
-        stream.container.seek(times[max(0, first - back)], stream=stream)
-        number, keyed = first, False
-        for frame in stream.container.decode(stream):
+        stream.container.seek(times[max(0, numbers[0] - back)], stream=stream)
+        done, keyed = 0, False
+        for frame in _decoded(stream, set(wanted)):
             keyed = keyed or frame.key_frame
-            if frame.pts is not None and frame.pts < times[first]:
+            if frame.pts is not None and frame.pts < wanted[done]:
                 continue
-            if not keyed or number == len(times) or frame.pts != times[number]:
+            if not keyed or frame.pts != wanted[done]:
                 break
             yield frame
-            number += 1
-        if number > first or back >= first:
+            if (done := done + 1) == len(wanted):
+                return
+        if done or back >= numbers[0]:
             return
 
 
@@ -114,10 +126,10 @@ class VideoDecode(MediaDecode):
             self.check_size((self.length or len(numbers)) * size[0] * size[1] * 3)
             clip = None
             if timeline.stamped and stream.container.format.name != "gif":
-                clip = self._convert(_sought(stream, timeline.times, numbers[0]), len(numbers), size)
+                clip = self._convert(_sought(stream, timeline.times, numbers), len(numbers), size)
         if clip is None:  # it cannot be entered in the middle, so count frames from the start
             with self._stream(file) as stream:
-                frames = islice(stream.container.decode(stream), numbers[0], None)
+                frames = islice(stream.container.decode(stream), numbers[0], None, self.stride)
                 clip = self._convert(frames, len(numbers), size)
         if clip is None:
             raise ValueError(f"the video is truncated or damaged: frame {numbers[-1]} could not be decoded")
@@ -141,9 +153,9 @@ class VideoDecode(MediaDecode):
         return range(first, min(total, first + span), self.stride)
 
     def _convert(self, frames: Iterator[Any], count: int, size: tuple[int, int]) -> Array | None:
-        """Every `stride`th frame as upright RGB, or None if the frames end too soon."""
+        """`count` frames as upright RGB, or None if they end too soon."""
         reformatter = self.library("av").video.reformatter.VideoReformatter()
-        for done, frame in enumerate(islice(frames, 0, None, self.stride)):
+        for done, frame in enumerate(frames):
             if frame.is_corrupt:
                 raise ValueError("the video is damaged: a frame of the clip has errors")
             if not done:

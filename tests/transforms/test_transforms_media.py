@@ -70,6 +70,7 @@ def drawn(transform, data, u):
         ({"shift": 4}, True),
         ({"movflags": "frag_keyframe+empty_moov"}, True),
         ({"form": "matroska"}, True),
+        ({"codec": "libx265"}, True),
         ({"form": "webm", "codec": "libvpx"}, True),
         ({"form": "mov", "codec": "mjpeg"}, True),
         ({"form": "mpegts"}, True),
@@ -91,7 +92,7 @@ def test_a_clip_has_the_frames_of_a_whole_decode(av, monkeypatch, kind, seeks):
         sought.clear()
         clip = drawn(video.Decode(4, 2), data, (first + 0.5) / starts)
         np.testing.assert_array_equal(clip, whole[first : first + 7 : 2])
-        assert len(sought) == 7 or not seeks or first < 2 * FPS
+        assert len(sought) == 4 or not seeks or first < 2 * FPS
 
 
 @slow
