@@ -11,6 +11,7 @@ bench.py shards    tar shards beside webdataset and LitData, and resuming them (
 bench.py shuffle   how well sharded files are mixed, and what that fetches and costs (docs/shuffling.md)
 bench.py records   MindRecord and TFRecord files beside MindSpore's own readers (docs/records.md)
 bench.py transforms  beside MindSpore's, and a video clip (docs/transforms.md, docs/audio-video.md)
+bench.py machine   a large machine: the CUDA tests, a ResNet-50, and scaling with cores (one JSON file)
 bench.py ray       the Ray back end beside Ray Data (docs/ray.md)
 """
 
@@ -30,6 +31,7 @@ COMMANDS = {
     "stream": "stream", "transforms": "transforms",
     "ray": "on_ray",
     "records": "records",
+    "machine": "machine",
     "shards": "shards",
     "shuffle": "shuffle",
 }

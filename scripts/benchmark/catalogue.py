@@ -6,7 +6,9 @@ from dataclasses import dataclass, field, replace
 
 BATCH_SIZE = 32
 FASTEST = "fastest peer"
-PEERS = ("mindspore", "torch", "spdl", "grain", "tfdata")
+PEERS = ("mindspore", "torch", "spdl", "grain", "tfdata", "dali")
+_RUN_PYTHON = PEERS[:-1]  # DALI is compared on images alone
+VARIANTS = ("drop-in", "regions", "no-c", "built-in")  # of mdpipe, each compared with the fastest peer too
 COPIES = ("control", "baseline")  # of mdpipe, which give a rate and little else
 WAITING = ("remote", "async")  # the pipelines whose rows wait
 BUILT_IN = ", built-in ops"
@@ -57,6 +59,11 @@ LOADERS = {
     "spdl": Loader("SPDL", "with_spdl", "spdl"),
     "grain": Loader("Grain", "with_grain", "grain"),
     "tfdata": Loader("tf.data", "with_tfdata", "tfdata"),
+    "dali": Loader("DALI on the CPU", "with_dali", "dali"),
+    "regions": Loader("mdpipe with libjpeg-turbo 3.1", "with_mdpipe", "mdpipe", "auto"),
+    "no-c": Loader("mdpipe without its C kernels", "with_mdpipe", "mdpipe", "auto"),
+    "built-in": Loader("mdpipe's own pipeline", "with_mdpipe", "mdpipe", "auto" + BUILT_IN),
+    "memset": Loader("memset", "memset", "mdpipe"),
     "transforms": Loader("SPDL calling mdpipe's transforms", "with_spdl_and_our_transforms", "spdl"),
     "grain-untuned": Loader("Grain, untuned", "with_grain", "grain", "default"),
     "tfdata-untuned": Loader("tf.data, untuned", "with_tfdata", "tfdata", "auto"),
@@ -73,62 +80,95 @@ class Workload:
     pipeline: str
     rivals: tuple[str, ...]
     targets: dict[str, float] = field(default_factory=dict)  # mdpipe's rate over a rival's, at least
+    variants: dict[str, float] = field(default_factory=dict)  # a variant's rate over the fastest peer's
     built_ins: bool = False  # mdpipe runs its own ops, and not the Python that the peers run
     also_read: bool = False  # measured a second time, with a consumer that reads every byte
     warm_s: float = 1.5  # given to a loader that tunes itself, before the first round
     ready_samples: int = 5  # at least; a 99th percentile needs 100
     length: float = 1  # how long it takes beside the others, for sharing out --minutes
     copies: tuple[str, ...] = COPIES
-    drop_in: bool = False  # every contestant is a DataLoader over one torch data set
+    module: str = ""  # where one module, in torch's environment, serves every contestant
+    busy: bool = False  # a program for each core spins meanwhile
+    turn_s: float = 0  # at least
 
     @property
     def loaders(self) -> tuple[str, ...]:
-        return ("mdpipe", *self.rivals, *self.copies)
+        return ("mdpipe", *self.variants, *self.rivals, *self.copies)
 
     def loader(self, name: str) -> Loader:
         return (
-            replace(LOADERS[name], module="drop_in", environment="torch") if self.drop_in else LOADERS[name]
+            replace(LOADERS[name], module=self.module, environment="torch") if self.module else LOADERS[name]
         )
 
+
+_TRAINING = Workload(
+    "Training a small ResNet on the same cores, through `mdpipe.torch.DataLoader`",
+    "cifar224",
+    ("torch",),
+    {FASTEST: 1},
+    {"built-in": 1},
+    warm_s=2,
+    copies=("control",),
+    module="training",
+    turn_s=1,
+)
 
 WORKLOADS = {
     "cifar224": Workload(
         "CIFAR-10 at 224×224",
         "cifar224",
-        (*PEERS, "transforms", "loop"),
-        {FASTEST: 2.5, "transforms": 0, "mindspore": 4, "loop": 1.8},
+        (*PEERS, "transforms", "memset", "loop"),
+        {FASTEST: 2, "transforms": 1, "memset": 0},
+        {"no-c": 0},
         built_ins=True,
         also_read=True,
         ready_samples=100,
-        length=1.45,
+        length=1.7,
     ),
-    "cifar32": Workload("CIFAR-10 at 32×32", "cifar32", (*PEERS, "loop"), {FASTEST: 6}, built_ins=True),
-    "jpeg": Workload("JPEG", "jpeg", (*PEERS, "loop"), {FASTEST: 1.25}, built_ins=True),
-    "python": Workload("Heavy Python map", "python", (*PEERS, "loop", "bare"), {FASTEST: 1, "bare": 0.9}),
-    "tiny": Workload("Trivial Python map", "tiny", (*PEERS, "loop"), {FASTEST: 2}),
-    "text": Workload("Text", "text", ("torch", "spdl", "grain", "loop"), {FASTEST: 1.5}, length=0.75),
+    "offload": Workload(
+        "The same as bytes, with `offload=True`",
+        "offload",
+        ("torch", "spdl", "grain", "tfdata", "dali", "loop"),
+        {FASTEST: 2},
+        built_ins=True,
+        length=0.8,
+        copies=("control",),
+    ),
+    "cifar32": Workload("CIFAR-10 at 32×32", "cifar32", (*PEERS, "loop"), {FASTEST: 8}, built_ins=True),
+    "jpeg": Workload("JPEG", "jpeg", (*PEERS, "loop"), {FASTEST: 1.05}, {"regions": 1.2}, True, length=1.2),
+    "python": Workload(
+        "Heavy Python map", "python", (*_RUN_PYTHON, "loop", "bare"), {FASTEST: 1.05, "bare": 0.95}
+    ),
+    "tiny": Workload("Trivial Python map", "tiny", (*_RUN_PYTHON, "loop"), {FASTEST: 3}),
+    "text": Workload(
+        "Text", "text", ("torch", "spdl", "grain", "loop", "bare"), {FASTEST: 1.6, "bare": 0.95}, length=0.8
+    ),
     "torchvision": Workload(
         "A torchvision data set, through `mdpipe.torch.DataLoader`",
         "cifar224",
         ("torch",),
-        {FASTEST: 1.15},
+        {FASTEST: 1.5},
         warm_s=3,
         length=0.7,
-        drop_in=True,
+        module="drop_in",
     ),
+    "training": _TRAINING,
+    "training-busy": replace(_TRAINING, title="The same, beside other programs", busy=True),
     "remote": Workload(
         "10 ms of waiting a row (simulated)",
         "remote",
-        ("drop-in", *PEERS, "grain-untuned", "tfdata-untuned"),
+        (*_RUN_PYTHON, "grain-untuned", "tfdata-untuned"),
         {FASTEST: 1.25},
+        {"drop-in": 1.25},
         warm_s=5,
         length=2.4,
     ),
     "async": Workload(
         "The same wait in an `async def` (simulated)",
         "async",
-        ("drop-in", "spdl"),
+        ("spdl",),
         {FASTEST: 1.25},
+        {"drop-in": 1.25},
         warm_s=5,
         length=0.9,
         copies=("control",),
@@ -142,6 +182,8 @@ def ladders(loader: str, workload: str, cores: int) -> list[list[str]]:
         return [[LOADERS[loader].setting]]
     if loader == "bare":
         return [[f"{cores} processes"]]
+    if loader == "memset":
+        return [[f"{cores} threads"]]
     if workload == "async":
         tasks = [f"{count} tasks" for count in (256, 512, 1024, 2048, 4096, 8192)]
         return [tasks, [f"{count} batches at once" for count in (16, 32, 64, 128, 256)]]
@@ -153,16 +195,19 @@ def ladders(loader: str, workload: str, cores: int) -> list[list[str]]:
         return [[f"{count} threads" for count in (256, 512, 1024, 2048, 4096)]]
     counts = sorted({cores, cores + max(1, cores // 2), 2 * cores, 3 * cores, 4 * cores, 8 * cores})
     processes, threads = ([f"{count} {kind}" for count in counts] for kind in ("processes", "threads"))
-    large_batches = workload in ("cifar224", "jpeg")
+    large_batches = workload in ("cifar224", "offload", "jpeg")
+    if WORKLOADS[workload].module == "training":  # the trainer wants cores too
+        return [processes, ["1 processes"], ["0 processes"]]
     # Pools of processes come first, so that they fork before the sweep has started any threads.
     found = {
         "mindspore": [processes[:1], threads[:1], ["1 threads"]],
         "torch": [processes, ["0 processes"]],
         "spdl": [threads, ["1 threads"]] if large_batches else [processes, threads, ["1 threads"]],
         "transforms": [threads, ["1 threads"]],
+        "dali": [[setting + BUILT_IN for setting in threads], ["1 threads" + BUILT_IN]],
         "grain": [processes, threads, ["0 threads"]],
         "tfdata": [["auto"], threads, ["1 threads"]],
     }[loader]
-    if WORKLOADS[workload].built_ins and loader in ("mindspore", "tfdata"):
+    if WORKLOADS[workload].built_ins and workload != "offload" and loader in ("mindspore", "tfdata"):
         found.append([("auto" if loader == "tfdata" else threads[0]) + BUILT_IN])
     return found

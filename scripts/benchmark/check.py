@@ -109,6 +109,10 @@ def problem(pipeline: str, folder: str, batch: work.Batch) -> str | None:
             _text(batch, folder)
         elif pipeline == "jpeg":
             _jpeg(batch)
+        elif pipeline == "offload":
+            _require(batch[0].dtype == np.uint8, f"images are {batch[0].dtype}")
+            finished = ((batch[0] / 255 - work.CIFAR_MEAN) / work.CIFAR_STD).astype(np.float32)
+            _cifar((finished.transpose(0, 3, 1, 2), batch[1]), folder, work.SIDE)
         else:
             _cifar(batch, folder, 32 if pipeline == "cifar32" else work.SIDE)
     except Mismatch as mismatch:

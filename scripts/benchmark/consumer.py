@@ -19,7 +19,7 @@ from typing import Any
 import numpy as np
 
 from .catalogue import Job
-from .usage import cpu_between, cpu_seconds, family
+from .usage import cpu_between, cpu_seconds, family, is_supervisor
 from .work import Batch
 
 _PAGE_BYTES = 4096
@@ -41,7 +41,8 @@ def _read_all(batch: Batch) -> None:
 class Consumer:
     def __init__(self, module: str) -> None:
         self._open: Callable[[Job], Generator[Batch, None, None]]
-        self._open = importlib.import_module(f"benchmark.loaders.{module}").batches
+        self._module = importlib.import_module(f"benchmark.loaders.{module}")
+        self._open = self._module.batches
         self._batches: Any = None
         self._first: Batch = ()
 
@@ -85,10 +86,16 @@ class Consumer:
     def turn(self, drain_s: float, seconds: float, read_all: bool) -> dict[str, float]:
         pids = family(os.getpid())
         self.consume(drain_s, read_all=False)
-        before = cpu_seconds(pids)
+        before, waited_s = cpu_seconds(pids), getattr(self._module, "waited_s", None)
         result = self.consume(seconds, read_all)
         after = cpu_seconds(family(os.getpid()))
-        return {**result, "cpu_s": cpu_between(before, after)}
+        if waited_s is not None:
+            result["waited_s"] = self._module.waited_s - waited_s
+        supervisor = {pid: used for pid, used in after.items() if is_supervisor(pid)}
+        return result | {
+            "cpu_s": cpu_between(before, after),
+            "supervisor_cpu_s": cpu_between(before, supervisor),
+        }
 
     def ready_waits(self, pause_s: float, count: int) -> list[float]:
         """What `next` costs a trainer that is slower than its loader, releasing the last batch included."""

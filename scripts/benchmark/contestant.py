@@ -5,10 +5,12 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import json
+import math
 import os
 import select
 import signal
 import subprocess
+import sys
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -31,9 +33,18 @@ class LoaderFailed(Exception):
 
 
 class Contestant:
-    def __init__(self, loader: Loader, envs: Path, log: Path, tree: Path = environments.REPOSITORY) -> None:
-        python = environments.ensure(envs, loader.environment)
-        self._log = log
+    def __init__(
+        self,
+        loader: Loader,
+        envs: Path | None,
+        log: Path,
+        tree: Path = environments.REPOSITORY,
+        variables: dict[str, str] | None = None,
+        deadline: float = math.inf,
+    ) -> None:
+        """With no `envs`, it runs in this Python."""
+        python = sys.executable if envs is None else environments.ensure(envs, loader.environment)
+        self._log, self._deadline = log, deadline
         self._stopped: list[int] = []
         self._refill_s = 0.0
         self._shortest_turn_s = 0.0
@@ -49,7 +60,7 @@ class Contestant:
                 stderr=output,
                 pass_fds=[write_end],
                 cwd=log.parent,
-                env={**environments.variables(tree), "HF_HUB_OFFLINE": "1"},
+                env={**environments.variables(tree), "HF_HUB_OFFLINE": "1", **(variables or {})},
                 bufsize=0,
                 process_group=0,  # should the runner die, the kernel hangs up on a stopped group
             )
@@ -59,7 +70,7 @@ class Contestant:
         assert self._process.stdin is not None
         with contextlib.suppress(BrokenPipeError):
             self._process.stdin.write(json.dumps([command, arguments]).encode() + b"\n")
-        deadline = time.monotonic() + _REPLY_LIMIT_S + arguments.get("seconds", 0)
+        deadline = min(self._deadline, time.monotonic() + _REPLY_LIMIT_S + arguments.get("seconds", 0))
         # Workers inherit the pipe, so its end of file does not show that the consumer died.
         while self._process.poll() is None and time.monotonic() < deadline:
             if select.select([self._replies], [], [], 1)[0]:

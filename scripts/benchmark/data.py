@@ -20,6 +20,7 @@ from numpy.typing import NDArray
 from . import work
 
 PHOTO_HEIGHT, PHOTO_WIDTH = 375, 500
+KINDS = {"cifar224": "cifar", "offload": "cifar", "cifar32": "cifar", "jpeg": "jpeg", "text": "text"}
 TOKENISER = "openai-community/gpt2"
 
 

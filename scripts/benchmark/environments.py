@@ -12,11 +12,12 @@ REPOSITORY = Path(__file__).resolve().parents[2]
 _ROW_CODE = ("numpy", "opencv-python-headless", "simplejpeg")
 _TEXT = ("pyarrow", "tokenizers>=1")
 _PACKAGES = {
-    "mdpipe": ("matplotlib", *_TEXT),
+    "mdpipe": ("matplotlib", "setuptools", *_TEXT),
     "mindspore": ("mindspore==2.10.0", "numpy<2", "opencv-python-headless<4.12", "simplejpeg"),
     "torch": ("torch==2.14.1", "torchvision==0.29.1", *_ROW_CODE, *_TEXT),
     "spdl": ("spdl", *_ROW_CODE, *_TEXT),
     "grain": ("grain", *_ROW_CODE, *_TEXT),
+    "dali": ("nvidia-dali-cuda120", "numpy"),
     "tfdata": ("tensorflow-cpu", *_ROW_CODE),
     "shards": ("torch==2.14.1", "torchvision==0.29.1", "webdataset", "litdata", *_ROW_CODE),
     "ray": ("ray[data]",),

@@ -27,7 +27,7 @@ def parse(arguments: list[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         prog="bench.py [peers]",
         description="Measure mdpipe beside other loaders.",
-        epilog="Other commands, each with its own --help: bench.py hop, stream, tuner, loader and ray.",
+        epilog="docs/benchmarks.md lists the other commands, each of which has its own --help.",
     )
     add = parser.add_argument
     add(
@@ -71,6 +71,7 @@ def parse(arguments: list[str]) -> argparse.Namespace:
         default=DOCS,
         help="where benchmarks.json, .md and .svg and README.md are updated (default: the checkout's)",
     )
+    add("--turbojpeg", type=Path, metavar="FILE", help="libturbojpeg.so.0, 3.1 or later, for a row of `jpeg`")
     add("--report-only", action="store_true", help="measure nothing; draw the page from the saved results")
     add("--prepare", action="store_true", help="install the environments, generate the data, and stop")
     add("--baseline", type=Path, metavar="DIR", help="also run mdpipe from this source tree, and compare")
@@ -90,6 +91,12 @@ def parse(arguments: list[str]) -> argparse.Namespace:
     if chosen.allow_busy and chosen.out == DOCS:
         parser.error("a disturbed run is not recorded in the docs: give --out with --allow-busy")
     chosen.loaders = [loader for loader in chosen.loaders if loader != "baseline"]
+    if chosen.turbojpeg is None:
+        chosen.loaders = [loader for loader in chosen.loaders if loader != "regions"]
+    elif not chosen.turbojpeg.is_file():
+        parser.error(f"{chosen.turbojpeg} is not a file")
+    else:
+        chosen.turbojpeg = chosen.turbojpeg.resolve()
     if chosen.baseline is not None:
         if not (chosen.baseline / "mdpipe" / "__init__.py").is_file():
             parser.error(f"{chosen.baseline} holds no mdpipe package")

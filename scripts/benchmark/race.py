@@ -18,13 +18,19 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
-from . import environments, report, store, sweep
+from mdpipe._kernels import native
+
+from . import data, environments, report, store, sweep
 from .catalogue import BATCH_SIZE, COPIES, LARGE_POOL, PEERS, WORKLOADS, Job, ladders
 from .contestant import Contestant, LoaderFailed
 from .quiet import Referee
 
 _CORES = len(os.sched_getaffinity(0))
-_PACKAGES = ("mindspore", "torch", "torchvision", "spdl", "grain", "tensorflow_cpu", "tokenizers", "numpy")
+_PACKAGES = (
+    "mindspore", "torch", "torchvision", "spdl", "grain", "tensorflow_cpu", "nvidia_dali_cuda120", "tokenizers",
+    "numpy",
+)  # fmt: skip
+_SPIN = f"import os\nwhile os.getppid() == {os.getpid()}: sum(range(10**6))"
 _SWEEP_TURN = 0.6  # of a round's turn
 _FEWEST_ROUNDS = 3
 _ROUNDS_END = 0.87  # of a workload's time; the rest is for memory and the check
@@ -70,21 +76,26 @@ class Race:
     def __init__(self, name: str, chosen: argparse.Namespace) -> None:
         self.name, self.chosen, self.workload = name, chosen, WORKLOADS[name]
         self.pipeline = self.workload.pipeline
-        kind = self.pipeline.rstrip("0123456789")
+        kind = data.KINDS.get(self.pipeline, "")
         self.given = vars(chosen).get(kind)
-        self.folder = data_folder(chosen, kind, self.given) if kind in ("cifar", "jpeg", "text") else ""
+        self.folder = data_folder(chosen, kind, self.given) if kind else ""
         self.probe = data_folder(chosen, f"{kind}-probe") if kind in ("cifar", "jpeg") else None
         self.loaders = [loader for loader in self.workload.loaders if loader in chosen.loaders]
         self.records: dict[str, dict[str, Any]] = {loader: {} for loader in self.loaders}
         self.referee = Referee(name, lenient=chosen.allow_busy)
         self._live: dict[str, Contestant] = {}
         self._started: list[Contestant] = []
+        self._spinners: list[subprocess.Popen[bytes]] = []
+        self._seconds = max(chosen.seconds, self.workload.turn_s)
         self._began_s, self._rounds_run = 0.0, 0
 
     def run(self, samples: Path, allowed_s: float) -> None:
         self._began_s, self._samples = time.perf_counter(), samples
         for loader in self.loaders:
             self._log(loader).unlink(missing_ok=True)
+        self._spinners = [
+            subprocess.Popen([sys.executable, "-c", _SPIN]) for _ in range(_CORES * self.workload.busy)
+        ]
         self._sweep()
         if self.chosen.sweep == "only":
             return
@@ -110,7 +121,10 @@ class Race:
         log = self._log(loader)
         log.parent.mkdir(exist_ok=True)
         tree = self.chosen.baseline if loader == "baseline" else environments.REPOSITORY
-        self._started.append(Contestant(self.workload.loader(loader), self.chosen.envs, log, tree))
+        variables = {"no-c": {"MDPIPE_NATIVE": "0"}, "regions": {"LD_PRELOAD": str(self.chosen.turbojpeg)}}
+        self._started.append(
+            Contestant(self.workload.loader(loader), self.chosen.envs, log, tree, variables.get(loader))
+        )
         return self._started[-1]
 
     @contextlib.contextmanager
@@ -152,7 +166,7 @@ class Race:
 
     def _climb(self, loader: str, shared: Contestant) -> sweep.Sweep:
         """Settings take turns in one process. A large pool of processes gets its own, and the best stays."""
-        seconds, best_rate = _SWEEP_TURN * self.chosen.seconds, 0.0
+        seconds, best_rate = _SWEEP_TURN * self._seconds, 0.0
 
         def rate(setting: str) -> float:
             nonlocal shared, best_rate
@@ -224,7 +238,7 @@ class Race:
             for loader in random.Random(number).sample(playing, len(playing)):
                 with self._guard(loader) as record:
                     for key, read_all in series.items():
-                        turn = self._turn(self._live[loader], self.chosen.seconds, read_all)
+                        turn = self._turn(self._live[loader], self._seconds, read_all)
                         record.setdefault(key, []).append(turn)
             self._rounds_run, turn_s = number + 1, (time.perf_counter() - began) / max(1, turns)
             rates = {each: round(self._rates(each)[-1]) for each in playing if each in self._live}
@@ -253,7 +267,8 @@ class Race:
 
         # Hundreds of processes take seconds to count, and their buffers are small beside them.
         memory = 0 if self.name == "remote" else contestant.memory_bytes()
-        if loader not in ("loop", "bare") and not record["setting"].startswith("0 "):
+        has_no_wait = loader in ("loop", "bare", "memset") or self.workload.module == "training"
+        if not has_no_wait and not record["setting"].startswith("0 "):
             record["ready"] = report.summarise_waits(self.referee.undisturbed(waits))
         record["memory_bytes"] = max(memory, contestant.memory_bytes())
 
@@ -268,6 +283,7 @@ class Race:
 
     def _check(self) -> None:
         finished = [loader for loader, record in self.records.items() if "error" not in record]
+        finished = [loader for loader in finished if loader != "memset"]
         command = [sys.executable, "-m", "benchmark.check", self.pipeline, self.probe or self.folder]
         files = [str(self._samples / f"{loader}.npz") for loader in finished]
         for loader, problem in zip(finished, json.loads(subprocess.check_output([*command, *files]))):
@@ -281,7 +297,8 @@ class Race:
             "machine": machine(),
             "data": "given" if self.given else "generated",
             "rounds": self._rounds_run,
-            "seconds": self.chosen.seconds,
+            "seconds": self._seconds,
+            "kernels": native.status(),
             "repeated": self.referee.repeats,
             "disturbed": any(each.too_much for each in self.referee.accepted),
             "loaders": {loader: record for loader, record in self.records.items() if loader != "baseline"},
@@ -289,3 +306,6 @@ class Race:
 
     def close(self) -> None:
         _together(Contestant.close, self._started)
+        for spinner in self._spinners:
+            spinner.kill()
+            spinner.wait()

@@ -9,7 +9,7 @@ from statistics import median
 from typing import Any
 
 from . import pages, statistics
-from .catalogue import BUILT_IN, COPIES, FASTEST, LOADERS, PEERS, WORKLOADS, Workload
+from .catalogue import BATCH_SIZE, BUILT_IN, COPIES, FASTEST, LOADERS, PEERS, WORKLOADS, Workload
 from .pages import table
 
 Turns = list[dict[str, float]]
@@ -69,10 +69,10 @@ def _megabytes(series: Series, *loaders: str) -> str:
     return " / ".join(f"{size / 1e6:,.0f}" for size in sizes) if all(sizes) else ""
 
 
-def _code_compared(series: Series, rival: str) -> str:
-    if rival == "transforms":
-        return "the same built-ins"
-    if not series.workload.built_ins:
+def _code_compared(series: Series, rival: str, ours: str = "mdpipe") -> str:
+    if rival in ("transforms", "memset"):
+        return "the same built-ins" if rival == "transforms" else "our built-ins, no work"
+    if not series.workload.built_ins and ours != "built-in":
         return "the same Python"
     own_ops = series.settings[rival].endswith(BUILT_IN)
     return "our built-ins, its built-ins" if own_ops else "our built-ins, its per-row Python"
@@ -83,16 +83,19 @@ def _speed_targets(series: Series) -> Iterator[list[str]]:
     if "control" in series.turns:
         spread = statistics.control_spread(ours, series.rates("control"))
     pairs = [("mdpipe", against, target) for against, target in (series.targets or {FASTEST: 0}).items()]
-    for loader, against, target in [*pairs, ("drop-in", FASTEST, 1.25)]:
+    for loader, against, target in [
+        *pairs,
+        *((name, FASTEST, least) for name, least in series.workload.variants.items()),
+    ]:
         rival = series.fastest if against == FASTEST else against
         if rival in series.turns and loader in series.turns:
             ratio = statistics.paired_ratio(series.rates(loader), series.rates(rival)).median
             yield [
-                series.title + ("" if loader == "mdpipe" else f", `{LOADERS[loader].title}`"),
+                series.title + ("" if loader == "mdpipe" else f": {LOADERS[loader].title}"),
                 LOADERS[rival].title + (f", the {FASTEST}" if against == FASTEST else ""),
                 _ratio(series, rival, loader),
                 _megabytes(series, loader, rival),
-                _code_compared(series, rival),
+                _code_compared(series, rival, loader),
                 f"{target:g}×" if target else "none",
                 "no control" if spread is None else f"{spread:.0%}",
                 statistics.verdict(ratio, target, spread or 0) if target else "",
@@ -105,8 +108,8 @@ def _cost_targets(series: Series) -> Iterator[list[str]]:
         return [series.title, figure, LOADERS[rival].title, f"{ratio:.2f}×", f"under {limit:g}×", verdict]
 
     ours, torch = series.records["mdpipe"], series.records["torch"] if "torch" in series.turns else None
-    if torch and series.title == "cifar224":
-        yield row("memory", "torch", ours["memory_bytes"] / torch["memory_bytes"], 0.5)
+    if "spdl" in series.turns and series.title == "cifar224":
+        yield row("memory", "spdl", ours["memory_bytes"] / series.records["spdl"]["memory_bytes"], 1)
     if torch and "ready" in torch:
         yield row(
             "wait for a ready batch", "torch", ours["ready"]["median_s"] / torch["ready"]["median_s"], 1
@@ -156,6 +159,8 @@ def _remarks(series: Series) -> Iterator[str]:
 
 def _details(series: Series) -> str:
     head = ["Loader", "Rows a second (range)", "mdpipe over it", "CPU s a 1,000 rows"]
+    if trains := series.workload.module == "training":
+        head += ["Steps a second", "Waited for data"]
     if series.records:
         head += ["Setting", "Memory, MB", "First batch, s", "Ready batch, µs: median, p99"]
     rows = []
@@ -164,6 +169,9 @@ def _details(series: Series) -> str:
         cpu_s = median(1000 * turn["cpu_s"] / turn["rows"] for turn in turns)
         rate = f"{median(each):,.0f} ({min(each):,.0f}–{max(each):,.0f})"
         row = [LOADERS[loader].title, rate, _ratio(series, loader), f"{cpu_s:.3g}"]
+        if trains:
+            waited = median(turn["waited_s"] / turn["seconds"] for turn in turns)
+            row += [f"{median(each) / BATCH_SIZE:.1f}", f"{waited:.0%}"]
         if record := series.records.get(loader):
             waits = (record.get("ready", {}).get(key) for key in ("median_s", "p99_s"))
             row += [
@@ -181,6 +189,7 @@ def _conditions(results: dict[str, Any]) -> str:
     notes, versions = [], set()
     for name, run in results.items():
         how = "{machine}, {date}, {data} data, {rounds} rounds of {seconds:g} s".format(**run)
+        how += f". Image kernels: {run['kernels']}" if "kernels" in run else ""
         runs.setdefault(how, []).append(f"`{name}`")
         if run.get("disturbed"):
             notes.append(f"- **`{name}` was disturbed** by other programs, so its figures mean little.")

@@ -69,6 +69,7 @@ def _shuffled(rows: int, epoch: int) -> NDArray[np.int64]:
 
 class Images(Batches):
     rows: int
+    dtype = np.dtype(np.float32)
 
     def __init__(self, job: Job) -> None:
         super().__init__(job)
@@ -86,7 +87,7 @@ class Images(Batches):
         return np.fromiter(map(self.write, indices, images), np.int32, BATCH_SIZE)
 
     def __getitem__(self, number: int) -> work.Batch:
-        images = np.empty(self.shape, np.float32)
+        images = np.empty(self.shape, self.dtype)
         return images, self.fill(number, images)
 
 
@@ -119,6 +120,28 @@ class Cifar(Images):
         if small is not out:
             for plane, target in zip(small, out):
                 _opencv().resize(plane, target.shape, dst=target)
+        return int(self.labels[index])
+
+
+class CifarBytes(Images):
+    """Cropped, flipped and enlarged, as (H, W, C) bytes. A device would do the rest."""
+
+    dtype = np.dtype(np.uint8)
+
+    def __init__(self, job: Job) -> None:
+        super().__init__(job)
+        self.shape = (BATCH_SIZE, work.SIDE, work.SIDE, 3)
+        records = np.concatenate(work.cifar_records(job.folder))
+        self.images = np.ascontiguousarray(records[:, 1:].reshape(-1, 3, 32, 32).transpose(0, 2, 3, 1))
+        self.labels, self.rows = records[:, 0].tolist(), len(records)
+
+    def write(self, index: int, out: Image) -> int:
+        padded = np.zeros((40, 40, 3), np.uint8)
+        padded[4:36, 4:36] = self.images[index]
+        top, rest = divmod(int(random.random() * 162), 18)
+        left, flip = divmod(rest, 2)
+        crop, cv2 = padded[top : top + 32, left : left + 32], _opencv()
+        cv2.resize(cv2.flip(crop, 1) if flip else crop, out.shape[:2], dst=out)
         return int(self.labels[index])
 
 
@@ -191,5 +214,5 @@ class Text(Batches):
 
 @functools.cache
 def open_batches(job: Job) -> Batches:
-    kinds = {"cifar224": Cifar, "cifar32": Cifar, "jpeg": Jpeg, "text": Text}
+    kinds = {"cifar224": Cifar, "offload": CifarBytes, "cifar32": Cifar, "jpeg": Jpeg, "text": Text}
     return kinds.get(job.pipeline, Numbers)(job)

@@ -6,6 +6,7 @@ import argparse
 import compileall
 import contextlib
 import signal
+import subprocess
 import sys
 import tempfile
 import time
@@ -42,6 +43,8 @@ def main(chosen: argparse.Namespace) -> int:
         environments.ensure(chosen.envs, name)
     for tree in filter(None, (environments.REPOSITORY, chosen.baseline)):
         compileall.compile_dir(tree / "mdpipe", quiet=1)  # as pip has done for the peers
+    build = [sys.executable, "setup.py", "--quiet", "build_ext", "--inplace"]
+    subprocess.run(build, cwd=environments.REPOSITORY, check=True)  # and as it would for mdpipe
     if chosen.prepare:
         return 0
     # Refuse a damaged file before measuring, not after.

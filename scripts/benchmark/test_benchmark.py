@@ -8,7 +8,7 @@ import sys
 import numpy as np
 import pytest
 
-from . import check, data, options, quiet, report, statistics, store, sweep, usage
+from . import check, data, environments, machine, options, quiet, report, statistics, store, sweep, usage
 from .catalogue import Job, ladders
 from .loaders import plain_loop
 
@@ -28,10 +28,10 @@ def test_a_target_is_judged_against_the_control(ratio, verdict):
     assert statistics.verdict(ratio, 2, statistics.control_spread([100, 90], [90, 100])) == verdict
 
 
-@pytest.mark.parametrize("pipeline", ["cifar32", "cifar224", "jpeg"])
+@pytest.mark.parametrize("pipeline", ["cifar32", "cifar224", "offload", "jpeg"])
 def test_the_check_refuses_wrong_images(pipeline, tmp_path):
     folder = tmp_path / "probe"
-    data.generate(pipeline.rstrip("0123456789") + "-probe", folder)
+    data.generate(data.KINDS[pipeline] + "-probe", folder)
     images, labels = next(plain_loop.batches(Job(pipeline, str(folder), "default")))
     assert check.problem(pipeline, str(folder), (images, labels)) is None
     for wrong in (images[:, ::-1], images + np.float32(0.2), images.astype(float), images[::-1], images[:31]):
@@ -98,7 +98,7 @@ def test_the_pages_keep_their_prose_and_show_losses_memory_and_failures(tmp_path
     for each in (text, short):
         assert each.startswith("before ") and each.endswith(" after") and "stale" not in each
         assert "| 0.75× (0.75–0.75) | 90 / 120 | our built-ins, its per-row Python |" in each
-    assert "| 1.25× | no control | missed |" in text and "DataLoader failed on `jpeg`" in text
+    assert "| 1.05× | no control | missed |" in text and "DataLoader failed on `jpeg`" in text
     assert "only 1 rounds: Grain." in text and "plain-loop): mdpipe; Grain." in text
     assert "SPDL" in (tmp_path / "benchmarks.svg").read_text()
 
@@ -139,3 +139,18 @@ def test_a_busy_run_may_not_write_the_docs(capsys):
     with pytest.raises(SystemExit):
         options.parse(["--allow-busy"])
     assert "not recorded in the docs" in capsys.readouterr().err
+
+
+@pytest.mark.skipif(sys.platform != "linux" or sys.version_info < (3, 11), reason="as the benchmark does")
+def test_the_machine_survey_writes_one_file_and_says_what_it_skipped(tmp_path):
+    assert [machine.core_counts(cores) for cores in (1, 2, 12)] == [[1], [2, 1], [12, 1, 2, 4, 8]]
+    arguments = ["--workloads", "tiny", "text", "--seconds", "0.2", "--envs", "none"]
+    command = [sys.executable, environments.REPOSITORY / "scripts/bench.py", "machine", *arguments]
+    one_core = {min(os.sched_getaffinity(0))}
+    subprocess.run(command, cwd=tmp_path, check=True, preexec_fn=lambda: os.sched_setaffinity(0, one_core))
+    (path,) = tmp_path.iterdir()
+    found = json.loads(path.read_text())
+    (ours,) = [each for each in found["scaling"] if each["loader"] == "mdpipe"]
+    assert (ours["workload"], ours["cores"]) == ("tiny", 1)
+    assert ours["rows_a_second"] > 0 and 0 < ours["supervisor_share"] < 1
+    assert any(each.startswith("text: ") for each in found["skipped"])

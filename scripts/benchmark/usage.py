@@ -38,6 +38,13 @@ def family(root: int, statuses: dict[int, list[bytes]] | None = None) -> list[in
     return pids
 
 
+def is_supervisor(pid: int) -> bool:
+    try:
+        return b"mdpipe._runtime.supervisor" in Path(f"/proc/{pid}/cmdline").read_bytes()
+    except OSError:
+        return False
+
+
 def cpu_seconds(pids: list[int]) -> dict[int, float]:
     used = {}
     for pid in pids:

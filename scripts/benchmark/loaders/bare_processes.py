@@ -12,6 +12,10 @@ from ..catalogue import Job
 
 
 def _work(job: Job, worker: int, results: Any) -> None:
+    if job.pipeline == "text":
+        import tokenizers
+
+        tokenizers.set_max_threads(1)
     data = rows.open_batches(job)
     for number in itertools.count(worker, job.workers):
         results.put(data[number])
@@ -22,5 +26,4 @@ def batches(job: Job) -> Iterator[work.Batch]:
     results = context.SimpleQueue()
     for worker in range(job.workers):
         context.Process(target=_work, args=(job, worker, results), daemon=True).start()
-    while True:
-        yield results.get()
+    yield from rows.open_batches(job).deliver(results.get() for _ in itertools.count())

@@ -14,7 +14,7 @@ def cifar_steps(vision: Any, job: Job) -> list[Any]:
     return [
         vision.RandomCrop((32, 32), (4, 4, 4, 4)),
         vision.RandomHorizontalFlip(0.5),
-        *([vision.Resize((work.SIDE, work.SIDE))] if job.pipeline == "cifar224" else []),
+        *([vision.Resize((work.SIDE, work.SIDE))] if job.pipeline != "cifar32" else []),
         vision.Rescale(1 / 255, 0),
         vision.Normalize(work.CIFAR_MEAN, work.CIFAR_STD),
         vision.HWC2CHW(),
@@ -40,5 +40,7 @@ def dataset(ds: Any, job: Job) -> Any:
     else:
         steps = cifar_steps(vision, job)
         data = ds.Cifar10Dataset(job.folder, usage="train", shuffle=True)
-        data = data.map(ds.transforms.TypeCast(np.int32), "label").map(steps, "image")
+        data = data.map(ds.transforms.TypeCast(np.int32), "label").map(
+            steps, "image", offload=job.pipeline == "offload" or None
+        )
     return data.batch(BATCH_SIZE, drop_remainder=True)

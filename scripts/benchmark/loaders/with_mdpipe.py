@@ -12,6 +12,15 @@ from ..catalogue import BATCH_SIZE, WAITING, Job
 from . import mindspore_api
 
 
+def _to_the_hand_off(data: ds.Dataset) -> Iterator[work.Batch]:
+    """What `tensors` and `arrays` get, and would copy to their device."""
+    from mdpipe.dataset._handoff import Batches
+
+    with Batches(data, lambda item: lambda: (item[0].array, item[1]), 0, False, offloads=True) as epoch:
+        while True:
+            yield from epoch
+
+
 def batches(job: Job) -> Iterator[work.Batch]:
     # The tree given as --baseline may be too old to have the argument.
     overlaps = job.pipeline in WAITING and "concurrency" in inspect.signature(ds.Dataset.map).parameters
@@ -27,6 +36,8 @@ def batches(job: Job) -> Iterator[work.Batch]:
         data = ids.pack("ids", work.BLOCK_TOKENS).batch(BATCH_SIZE)
     else:
         data = mindspore_api.dataset(ds, job)
+    if job.pipeline == "offload":
+        yield from _to_the_hand_off(data)
     with data.create_tuple_iterator(output_numpy=True) as epoch:
         while True:
             yield from epoch

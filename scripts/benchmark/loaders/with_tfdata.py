@@ -64,7 +64,7 @@ def _jpeg(job: Job) -> tuple[Any, Any]:
 
 def _shared_code(job: Job) -> tuple[Any, Any]:
     source = rows.open_batches(job)
-    types = [tf.float32, tf.int32] if isinstance(source, rows.Images) else [tf.int64]
+    types = [tf.as_dtype(source.dtype), tf.int32] if isinstance(source, rows.Images) else [tf.int64]
 
     def batch(number: Any) -> tuple[Any, ...]:
         columns = tf.numpy_function(source.__getitem__, [number], types)

@@ -21,8 +21,10 @@ class _InSharedMemory:
         self.data = data
 
     def __getitem__(self, number: int) -> tuple[Any, ...]:
-        storage = torch.UntypedStorage._new_shared(4 * math.prod(self.data.shape))
-        images = torch.empty(0).set_(storage).view(self.data.shape)
+        storage = torch.UntypedStorage._new_shared(self.data.dtype.itemsize * math.prod(self.data.shape))
+        images = (
+            torch.empty(0, dtype=getattr(torch, self.data.dtype.name)).set_(storage).view(self.data.shape)
+        )
         return images, self.data.fill(number, images.numpy())
 
 
