@@ -28,7 +28,7 @@ COMMANDS = {
     "tuner": "tuner",
     "autocache": "autocache",
     "stream": "stream",
-    "stream": "stream", "transforms": "transforms",
+    "transforms": "transforms",
     "ray": "on_ray",
     "records": "records",
     "machine": "machine",

@@ -9,6 +9,7 @@ from typing import Any
 from mdpipe._readers import coco, voc
 from mdpipe._readers.files import Path, StorageOptions, locate
 from mdpipe._util.checks import check_bool, check_choice, check_int
+from mdpipe.dataset._cache import DatasetCache
 from mdpipe.sources._arguments import refuse
 from mdpipe.sources._base import IndexedSource
 
@@ -37,13 +38,14 @@ class CocoDataset(IndexedSource):
         sampler: Any = None,
         num_shards: int | None = None,
         shard_id: int | None = None,
-        cache: None = None,
+        cache: DatasetCache | None = None,
         extra_metadata: bool = False,
         decrypt: None = None,
         *,
         storage_options: StorageOptions = None,
     ) -> None:
-        refuse(cache=cache, decrypt=decrypt)
+        refuse(decrypt=decrypt)
+        self._cache = cache
         self._task = check_choice("task", task, coco.TASKS)
         root = locate("dataset_dir", dataset_dir, storage_options)
         file = locate("annotation_file", annotation_file, storage_options)
@@ -90,13 +92,14 @@ class VOCDataset(IndexedSource):
         sampler: Any = None,
         num_shards: int | None = None,
         shard_id: int | None = None,
-        cache: None = None,
+        cache: DatasetCache | None = None,
         extra_metadata: bool = False,
         decrypt: None = None,
         *,
         storage_options: StorageOptions = None,
     ) -> None:
-        refuse(cache=cache, decrypt=decrypt)
+        refuse(decrypt=decrypt)
+        self._cache = cache
         self._task = check_choice("task", task, voc.TASKS)
         if not isinstance(usage, str):
             raise TypeError(f"usage must name a list in ImageSets, such as 'train', not {usage!r}")

@@ -9,7 +9,8 @@ from mdpipe._readers.files import DataFile, Path, StorageOptions, find_files
 from mdpipe._readers.mindrecord import MindFrames, MindReader, MindSplitReader, with_siblings
 from mdpipe._readers.overlap import each_of
 from mdpipe._util.checks import check_int
-from mdpipe.sources._arguments import check_columns, refuse
+from mdpipe.dataset._cache import DatasetCache
+from mdpipe.sources._arguments import check_columns
 from mdpipe.sources._base import IndexedSource, Shuffle, Source, SplitSource
 
 _ENDINGS = (".mindrecord", ".mr", *"0123456789")  # The writer numbers its files.
@@ -65,11 +66,11 @@ class MindDataset(Source):
         padded_sample: Mapping[str, Any] | None = None,
         num_padded: int | None = None,
         num_samples: int | None = None,
-        cache: None = None,
+        cache: DatasetCache | None = None,
         *,
         storage_options: StorageOptions = None,
     ) -> None:
-        refuse(cache=cache)
+        self._cache = cache
         if not isinstance(shuffle, bool | Shuffle | None):
             raise TypeError(f"shuffle must be True, False or a member of Shuffle, not {shuffle!r}")
         names = None if columns_list == [] else check_columns("columns_list", columns_list)

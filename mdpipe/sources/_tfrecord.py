@@ -9,7 +9,8 @@ from typing import Any
 from mdpipe._readers.files import Path, StorageOptions, find_files
 from mdpipe._readers.tfrecord import TFRecordReader
 from mdpipe._util.checks import check_bool, check_choice
-from mdpipe.sources._arguments import check_columns, refuse
+from mdpipe.dataset._cache import DatasetCache
+from mdpipe.sources._arguments import check_columns
 from mdpipe.sources._base import Shuffle, SplitSource
 from mdpipe.sources._schema import Schema
 
@@ -38,12 +39,12 @@ class TFRecordDataset(SplitSource):
         num_shards: int | None = None,
         shard_id: int | None = None,
         shard_equal_rows: bool = False,
-        cache: None = None,
+        cache: DatasetCache | None = None,
         compression_type: str | None = None,
         *,
         storage_options: StorageOptions = None,
     ) -> None:
-        refuse(cache=cache)
+        self._cache = cache
         check_bool("shard_equal_rows", False if shard_equal_rows is None else shard_equal_rows)
         if compression_type is not None:
             check_choice("compression_type", compression_type, ("", "GZIP", "ZLIB"))

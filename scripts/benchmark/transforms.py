@@ -23,7 +23,9 @@ from . import environments, options, pages
 from .transform_timer import cpu_s, photo
 
 DOCS = environments.REPOSITORY / "docs"
-SUBPOLICIES = "[(v.Posterize(4), 0.4), (v.Rotate(30), 0.6)], [(v.Solarize(142), 0.6), (v.AutoContrast(), 0.6)]"
+SUBPOLICIES = (
+    "[(v.Posterize(4), 0.4), (v.Rotate(30), 0.6)], [(v.Solarize(142), 0.6), (v.AutoContrast(), 0.6)]"
+)
 CASES = [
     "AdjustBrightness(1.1)",
     "AdjustContrast(1.1)",

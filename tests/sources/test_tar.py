@@ -32,7 +32,9 @@ def resealed(data, at=0, signed=False):
 
 PARTS = st.text("ab. =é\n字", min_size=1, max_size=30) | st.just("x" * 90) | st.just("a path=b")
 NAMES = st.lists(PARTS, min_size=1, max_size=3).map("/".join)
-FILES = st.tuples(NAMES, st.sampled_from([0, 1, 511, 512, 513, 1024, 9000]).map(bytes) | st.binary(max_size=40))
+FILES = st.tuples(
+    NAMES, st.sampled_from([0, 1, 511, 512, 513, 1024, 9000]).map(bytes) | st.binary(max_size=40)
+)
 OTHERS = st.builds(
     special,
     NAMES,
