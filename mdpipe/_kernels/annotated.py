@@ -103,7 +103,7 @@ def move_boxes(x: Array, kind: str, maps: list[Array], size: tuple[int, int]) ->
         ends[:, :2] += ends[:, 2:] / 2
     out = x.copy()
     out[:, :4] = ends
-    return out, kept
+    return out, np.asarray(kept)
 
 
 def move_keypoints(x: Array, maps: list[Array], size: tuple[int, int], origin: float) -> Array:

@@ -85,7 +85,7 @@ def with_roles(steps: list[Step], roles: Roles) -> list[Step]:
 def _size(image: Any) -> tuple[int, ...]:
     if is_pil(image):
         return image.height, image.width
-    shape = np.shape(image)
+    shape: tuple[int, ...] = np.shape(image)
     return shape if len(shape) < 3 else shape[-3:-1]
 
 

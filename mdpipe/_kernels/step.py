@@ -43,7 +43,7 @@ class Step:
     keeps_pil: ClassVar[bool] = False
     passes_through: ClassVar[bool] = False  # returns its input, so the step before may write into the slot
     geometric: ClassVar[bool] = False  # moves pixels, so it must not be given boxes or blend a mask's classes
-    takes_masked: ClassVar[bool] = True  # NumPy's masked arrays
+    takes_masked = True  # NumPy's masked arrays
 
     def prepare(self) -> None:
         """Import what the step needs."""

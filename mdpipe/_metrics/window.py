@@ -54,6 +54,10 @@ class OpWindow:
     decoded_bytes: int = 0  # the memory that they would take
     cache_hits: int = 0  # images that it did hold
     hit_s: float = 0.0
+    cacheable: bool = False  # a `cache()` could follow it, unless it or an op before it draws
+    varying_chunks: int = 0  # in which such an op was seen to draw, or to read the epoch
+    result_bytes: int = 0  # of its output rows, with the columns that travel by reference
+    offloadable: bool = False  # `offload=True` would leave its last transforms to a device
 
     @property
     def in_flight(self) -> int:
@@ -107,7 +111,7 @@ class Verdict:
 _OP_TOTALS = (
     *("rows", "rows_taken", "chunks", "busy_s", "cpu_s", "output_bytes", "calls", "in_flight_s", "retries"),
     *("cold_chunks", "cold_rows", "cold_busy_s", "cold_cpu_s"),
-    *("decoded", "decode_s", "decoded_bytes", "cache_hits", "hit_s"),
+    *("decoded", "decode_s", "decoded_bytes", "cache_hits", "hit_s", "varying_chunks", "result_bytes"),
 )
 _TOTALS = (
     "duration_s",

@@ -19,7 +19,7 @@ from mdpipe._ops.counting import EditOp
 from mdpipe._ops.filter import FilterOp
 from mdpipe._ops.indexed_source import IndexedOp, ItemsOp
 from mdpipe._ops.keys import INDEX, POSITION
-from mdpipe._ops.split_source import _ROW_BITS, SplitReaderOp
+from mdpipe._ops.split_source import ROW_BITS, SplitReaderOp
 from mdpipe._plan.errors import Fatal
 from mdpipe._readers.contract import IndexedReader, fingerprint_of, is_built_in, path_of
 from mdpipe._readers.files import DataFile, Location
@@ -86,7 +86,7 @@ class Cache:
         rows = keys[:, INDEX].astype(np.int64)
         if isinstance(self.source, IndexedOp):
             return rows
-        splits = (keys[:, POSITION] >> np.uint64(_ROW_BITS)).astype(np.int64)
+        splits = (keys[:, POSITION] >> np.uint64(ROW_BITS)).astype(np.int64)
         if (self.firsts[splits] + rows >= self.firsts[splits + 1]).any():
             raise Fatal("its source gave more rows than were counted; has a file changed?")
         return self.firsts[splits] + rows

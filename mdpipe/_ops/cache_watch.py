@@ -126,7 +126,7 @@ def _is_close(one: Any, other: Any) -> bool:
     if one.dtype.kind in "fc":
         scale = float(np.abs(np.nan_to_num(one, posinf=0, neginf=0)).max(initial=0))
         return bool(np.allclose(one, other, rtol=0, atol=1e-2 * scale, equal_nan=True))
-    return one.dtype.hasobject or one.tobytes() == other.tobytes()
+    return bool(one.dtype.hasobject or one.tobytes() == other.tobytes())
 
 
 def check_alone(task: TaskContext, op: Op, given: RowBatch, made: RowBatch) -> None:

@@ -239,20 +239,21 @@ class CachedOp(Op):
     def _splits(self) -> Op:
         """The source, which opens a split only at the first row that the store lacks."""
         op: Any = copy.copy(self.op)
-        read, cache = op._read, self._cache
+        read, cache = op.pieces, self._cache
 
-        def read_lacking(split: int, skip: int) -> Iterator[Any]:
+        def read_lacking(reader: Any, split: int, skip: int) -> Iterator[Any]:
             first, stop = cache.firsts[split : split + 2].tolist()
             for start in range(first + skip, stop, _LOOKUP_ROWS):
-                fates = self._store.find(np.arange(start, min(stop, start + _LOOKUP_ROWS)), np.uint64(0))
+                ids = np.arange(start, min(stop, start + _LOOKUP_ROWS))
+                fates = self._store.find(ids, np.zeros(len(ids), np.uint64))
                 if found := len(fates) if fates.all() else int(fates.argmin()):
                     yield [fates[:found].view(_UNREAD)] * len(op.reader.columns)
                 if found < len(fates):
-                    yield from read(split, start - first + found)
+                    yield from read(reader, split, start - first + found)
                     return
 
-        if type(op) is SplitReaderOp:
-            op._read = read_lacking
+        if type(self.op) is SplitReaderOp:  # a shuffle's window is read whole, and looked up afterwards
+            op.pieces = read_lacking
         return op  # type: ignore[no-any-return]
 
     def _read_splits(self, task: TaskContext, store: RowStore) -> None:
@@ -261,7 +262,7 @@ class CachedOp(Op):
         for row_batch in done.row_batches:
             keys, first = row_batch.keys(), row_batch.columns()[0] if row_batch.names else None
             if is_unread := isinstance(first, Dense) and first.array.dtype == _UNREAD:
-                keys = tags.tagged(keys, first.array.view(np.uint8))  # type: ignore[union-attr]
+                keys = tags.tagged(keys, first.array.view(np.uint8))
             elif first is not None:
                 keys = self._looked_up(store, keys)
             is_found = tags.fates_of(keys) != MISS

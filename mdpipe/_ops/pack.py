@@ -86,7 +86,7 @@ class PackOp(BufferedOp):
     def assemble(self, state: Buffer, sink: Sink, rows: list[Row], number: int, mark: int) -> None:
         first, *others = self.columns
         key, room, start = rows[0].key, self.size, mark
-        pieces, sizes, cuts = [], [], []
+        pieces, sizes, cuts = [], list[int](), []
         for row in rows:
             if row.names and (size := len(piece := row.value(first)[start : start + room])):
                 pieces.append(piece)

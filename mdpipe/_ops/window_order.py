@@ -125,7 +125,8 @@ class Deal:
         """
 
         def at(time: int) -> Ints:
-            return np.minimum(self.totals, (time * self._weights) >> _WEIGHT_BITS)
+            given: Ints = np.minimum(self.totals, (time * self._weights) >> _WEIGHT_BITS)
+            return given
 
         if self.totals.sum() <= rows:
             return self.totals.copy()
@@ -135,7 +136,8 @@ class Deal:
             low, high = (middle, high) if at(middle).sum() <= rows else (low, middle)
         before = at(low)
         next_up = at(high) - before
-        return before + next_up * (np.cumsum(next_up) <= rows - before.sum())
+        taken: Ints = before + next_up * (np.cumsum(next_up) <= rows - before.sum())
+        return taken
 
     def runs(self, window: int) -> Runs:
         """Queues that cannot seek keep their places, so that a rank goes on with the same ones."""

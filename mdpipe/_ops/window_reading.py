@@ -128,7 +128,7 @@ class Queue:
         return found
 
     def _streamed(self, part: int, start: int, stop: int) -> list[Held]:
-        split, counted, found = self._splits[part], part + 1 < len(self._starts), []
+        split, counted, found = self._splits[part], part + 1 < len(self._starts), list[Held]()
         stream, self._stream = self._stream, None  # so an interruption leaves none that is half moved
         if stream is None or stream.part != part or stream.row > start:
             skip = start if counted else 0

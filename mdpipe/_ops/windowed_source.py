@@ -218,13 +218,13 @@ class WindowedOp(SplitReaderOp):
             most = max(1, (task.spec.max_bytes - task.nbytes) // current.shape.row_bytes)
             own = places[task.units : task.units + most]
             numbers = (own[own < window.stop] - window.first) // step
-            self._emit(task, window, numbers, padded[task.units :])
+            self._emit_rows(task, window, numbers, padded[task.units :])
             if task.failure is not None:
                 return
             current.read_ahead(window, int(numbers[-1]) + 1)
             del window  # before the next is put together
 
-    def _emit(self, task: TaskContext, window: Window, numbers: Ints, places: Ints) -> None:
+    def _emit_rows(self, task: TaskContext, window: Window, numbers: Ints, places: Ints) -> None:
         reader, parses = self.reader, self.reader.unparsed() is not None
         splits, rows, indices, error = window.find(numbers)
         keys = source_keys(task, places[: len(rows)], rows)

@@ -96,4 +96,6 @@ class Plan:
     quiet: bool = False  # it only answers a question about the dataset, and no profile shows it
     cached_images: tuple[int, int] = (0, 0)  # the bytes and images that a saved AutoTune result kept
     cluster: Any = None  # the `_runtime.cluster.Cluster` of its remote nodes
+    cacheable: frozenset[int] = frozenset()  # the stages that a `cache()` could follow
+    offloadable: frozenset[int] = frozenset()  # the maps that `offload=True` would change
     stores: tuple[Any, ...] = ()  # the `_store.file.MemoryFile` of each cache, which the budget counts

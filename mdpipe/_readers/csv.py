@@ -148,8 +148,8 @@ class CsvReader(LineReader):
                 first = f"{files[0].path} has {list(self.columns)}"
                 raise ValueError(f"{file.path} has the columns {list(layout.names)}, but {first}")
         if len(kinds) > len(self.columns):
-            found = f"{files[0].path} has the columns {list(self.columns)}"
-            raise ValueError(f"column_defaults has {len(kinds)} values, but {found}")
+            first = f"{files[0].path} has the columns {list(self.columns)}"
+            raise ValueError(f"column_defaults has {len(kinds)} values, but {first}")
         dtypes = (_DTYPES.get(kind, kind) for kind in kinds)
         self._kinds = dict(zip(self.columns, itertools.chain(dtypes, itertools.repeat(str))))
         identity: tuple[Any, ...] = (delimiter, [kind.__name__ for kind in kinds], names, skip_rows, encoding)

@@ -73,8 +73,9 @@ def _name(number: int, pipeline: PipelineProfile) -> str:
 def _section(number: int, pipeline: PipelineProfile, named: bool) -> str:
     whole = pipeline.whole()
     judged = pipeline.verdict.window if pipeline.verdict else whole
-    costs = measure(judged, whole, pipeline.verdict.budget if pipeline.verdict else Budget(math.inf, 0, 0))
-    notes = findings.notes(costs, whole.ops, Voice(loader=pipeline.loader))
+    budget = pipeline.verdict.budget if pipeline.verdict else Budget(math.inf, 0, 0)
+    costs = measure(judged, whole, budget)
+    notes = findings.notes(costs, whole.ops, budget, Voice(loader=pipeline.loader))
     listed = "".join(f"<li>{markup(note)}</li>" for note in notes)
     name = f'<p class="name">{markup(_name(number, pipeline))}</p>' * named
     basis = f"Over {judged.steps:,} {'steady steps near the end' if pipeline.verdict else 'steps'}."

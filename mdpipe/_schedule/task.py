@@ -93,7 +93,6 @@ class TaskResult(NamedTuple):
     written_bytes: int = 0
     delay_s: float | None = None  # the part of busy_s spent waiting for a core, where the platform tells
     calls: CallTotals | None = None
-    function_s: tuple[
-        float, ...
-    ] = ()  # the time in each of `PlanNode.functions`, on the rows that were timed
+    function_s: tuple[float, ...] = ()  # the time in each of `PlanNode.functions`, on the timed rows
     decoding: DecodeTotals | None = None
+    varies: bool = False  # its op could be cached, but was seen to draw or to read the epoch

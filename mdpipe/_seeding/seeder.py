@@ -17,7 +17,7 @@ from mdpipe._seeding.draws import combine
 from mdpipe._seeding.generators import engine, seed_on_import, seed_opencv, seed_torch
 from mdpipe._seeding.reach import instances_within, reachable
 from mdpipe._seeding.unseeded import unseeded
-from mdpipe._seeding.watching import Watch, can_watch
+from mdpipe._seeding.watching import Watch, can_watch, next_draws
 
 _MAX_DISTANT = 64  # generators beyond those that `reachable` finds; seeding each costs about 10 µs a row
 _MIN_WATCHED_ROWS = 32  # a watch costs as much as seeding about ten rows
@@ -100,6 +100,24 @@ class _Borrowing(threading.local):
 _borrowing = _Borrowing()
 
 
+class _Latest(threading.local):
+    row: tuple[Seeder, int] | None = None  # that was seeded, and its key
+
+
+_latest = _Latest()
+
+
+def last_row_drew() -> bool:
+    """Whether a generator has moved since this thread last seeded them for a row."""
+    if _latest.row is None:
+        return False
+    seeder, key = _latest.row
+    found = next_draws(), seeder.held_states()
+    seeder.seed(key)
+    _latest.row = None
+    return found != (next_draws(), seeder.held_states())
+
+
 class Seeder:
     """Seeds the global generators, and those that some functions hold."""
 
@@ -112,6 +130,7 @@ class Seeder:
             unseeded.seeded.update({id(engine(each)): each for each in self.held})
 
     def seed(self, key: int) -> None:
+        _latest.row = self, key
         self.seed_globals(key)
         self.seed_opencv(key)
         if self.held:
@@ -165,6 +184,7 @@ class Seeder:
         """End a watch. After a draw, every row is seeded."""
         self._draws = watch.end()
         self._quiet_watches += not self._draws
+        _latest.row = None
         return self._draws
 
 

@@ -61,6 +61,13 @@ def can_watch() -> bool:
     return type(random._inst) is random.Random and type(engine(np.random.mtrand._rand)) is np.random.MT19937
 
 
+def next_draws() -> list[Any]:
+    """They show whether a global generator has moved, and cost far less than a copy of its state."""
+    torch = sys.modules.get("torch")
+    in_torch = torch and state_hash(torch.default_generator.get_state())
+    return [random.getrandbits(64), np.random.random(), in_torch, draw_from_opencv()]
+
+
 class Watch:
     """Make one, make the calls, and `end` it. The first call finds the generators as `seed` leaves them."""
 
@@ -72,19 +79,13 @@ class Watch:
         if self._torch is not None:
             self._torch.random.default_generator = _WatchedTorch(self._torch.default_generator)
         seed()
-        self._before = self._next_draws()
+        self._before = next_draws()
         seed()
         self._reads = _Reads.count
 
-    def _next_draws(self) -> list[Any]:
-        """They show whether a generator has moved, and cost far less than a copy of its state."""
-        torch = sys.modules.get("torch")
-        in_torch = torch and state_hash(torch.default_generator.get_state())
-        return [random.getrandbits(64), np.random.random(), in_torch, draw_from_opencv()]
-
     def end(self) -> bool:
         """Whether a generator was used."""
-        used = _Reads.count != self._reads or self._next_draws() != self._before
+        used = _Reads.count != self._reads or next_draws() != self._before
         if self._torch is not None:
             self._torch.random.default_generator = self._torch.default_generator
         random._inst.__class__ = random.Random

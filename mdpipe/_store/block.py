@@ -32,7 +32,7 @@ class Unstorable(TypeError):
 
 
 def encode(names: Sequence[str], columns: Sequence[Column], is_trusted: bool) -> Memory:
-    kept, fields = [], []
+    kept, fields = list[Column](), list[Any]()
     for name, column in zip(names, columns):
         try:
             if not is_trusted and isinstance(column, Blobs) and column.kind == "object":

@@ -63,7 +63,7 @@ def _origin(module: str) -> str | None:
         spec = importlib.util.find_spec(module.partition(".")[0])
     except (ImportError, ValueError):
         return None
-    return spec and (spec.origin or next(iter(spec.submodule_search_locations or ()), None))
+    return None if spec is None else spec.origin or next(iter(spec.submodule_search_locations or ()), None)
 
 
 def _is_library(module: Any) -> bool:
@@ -221,7 +221,7 @@ class Fingerprinter:
         code, scope = function.__code__, function.__globals__
         held = cell_values(function), function.__defaults__, function.__kwdefaults__
         attributes = {name: value for name, value in vars(function).items() if name not in _BOOKKEEPING}
-        if _is_library(module := scope.get("__name__")):
+        if _is_library(module := scope.get("__name__", "__main__")):
             version = library_version(module), _stamp(code.co_filename)
             # A decorator's wrapper holds the user's function. Others hold only the library's own objects.
             held = held if "<locals>" in getattr(code, "co_qualname", "<locals>") else None  # type: ignore[assignment]

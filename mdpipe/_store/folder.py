@@ -167,7 +167,7 @@ def delete(entry: Entry) -> None:
         if not entry.path.endswith(".blobs"):
             os.unlink(entry.path)
             return
-        for path in [*blob_files(entry.path), os.path.join(entry.path, USAGE_NAME)]:
+        for path in [*(each.path for each in blob_files(entry.path)), os.path.join(entry.path, USAGE_NAME)]:
             with contextlib.suppress(FileNotFoundError):
                 os.unlink(path)
         for part in [*(f"{number:02x}" for number in range(256)), ""]:

@@ -36,7 +36,7 @@ def explain(
     return "\n".join(
         [
             *_table(costs, voice),
-            *findings.notes(costs, totals, voice),
+            *findings.notes(costs, totals, budget, voice),
             *_remote_lines(costs, budget, cluster),
             f"The trainer took {costs.rate:,.1f} steps a second and waited {costs.waited:.0%} of its time. "
             + findings.cores(costs, budget),

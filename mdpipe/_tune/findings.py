@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from mdpipe._metrics.text import show_bytes, show_seconds
 from mdpipe._metrics.window import Budget, OpWindow, Window
 from mdpipe._tune import gauges, sizing
+from mdpipe._tune.advice import advice
 from mdpipe._tune.costs import Costs, OpCost
 from mdpipe._tune.voice import Voice
 
@@ -57,7 +58,7 @@ def could_overlap(cost: OpCost, voice: Voice) -> bool:
     return takes_it and not op.may_overlap and cost.waits and cost.wait_s > _LEAST_WAIT_S
 
 
-def notes(costs: Costs, totals: Sequence[OpWindow], voice: Voice) -> list[str]:
+def notes(costs: Costs, totals: Sequence[OpWindow], budget: Budget, voice: Voice) -> list[str]:
     """What a table of the ops cannot show. Retries are counted over the whole run, whose ops are `totals`."""
     found = []
     for cost, total in zip(costs.ops, totals):
@@ -69,7 +70,8 @@ def notes(costs: Costs, totals: Sequence[OpWindow], voice: Voice) -> list[str]:
             retries(total, voice) if total.retries else "",
             _overlap_advice(cost, name) if could_overlap(cost, voice) else "",
         ]
-    return list(dict.fromkeys(filter(None, [*found, _cached_images(costs.window)])))
+    found += [_cached_images(costs.window), *advice(costs, totals, budget)]
+    return list(dict.fromkeys(filter(None, found)))
 
 
 def _cached_images(window: Window) -> str:

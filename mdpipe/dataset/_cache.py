@@ -4,22 +4,28 @@ from __future__ import annotations
 
 import os
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from mdpipe._kernels import compile_chain, flatten, is_builtin
 from mdpipe._ops.batched_map import BatchedMapOp
+from mdpipe._ops.batching import BatchOp
 from mdpipe._ops.counting import ConcatOp, EditOp, RepeatOp, SkipOp, TakeOp
 from mdpipe._ops.filter import FilterOp
 from mdpipe._ops.indexed_source import IndexedOp
 from mdpipe._ops.map import MapOp
+from mdpipe._ops.mix import MixOp
+from mdpipe._ops.pack import PackOp
 from mdpipe._ops.shuffle import ShuffleOp
 from mdpipe._ops.split_source import SplitReaderOp
 from mdpipe._ops.subset import SubsetOp
+from mdpipe._ops.zip import ZipOp
 from mdpipe._plan.plan import Plan, PlanNode
 from mdpipe._readers.files import absolute
 from mdpipe._runtime import limits
+from mdpipe._tune.advice import MEMORY_SHARE
 from mdpipe._util.checks import check_bool, check_int
 from mdpipe.dataset import _display
 from mdpipe.dataset._graph import Node
@@ -30,7 +36,6 @@ if TYPE_CHECKING:
 
 _MOVE_ROWS = (TakeOp, SkipOp, RepeatOp, ShuffleOp, SubsetOp)  # they choose and order rows, and change none
 _MAX_OPS = 250  # a row's fate is one byte
-_BUDGET_SHARE = 0.5
 
 
 @dataclass(eq=False)
@@ -81,43 +86,70 @@ def cached(node: Node, folder: Any, max_bytes: Any) -> Node:
     return _placed(node, folder, None if max_bytes is None else check_int("max_bytes", max_bytes, 0, 2**62))
 
 
+def _only_arranges(node: Node) -> bool:
+    """Whether it only chooses, orders or joins rows. That is cheap, and differs from epoch to epoch."""
+    if isinstance(op := node.op, BatchOp):
+        return not op.collator.function
+    return isinstance(op, (*_MOVE_ROWS, ConcatOp, MixOp, ZipOp, PackOp))
+
+
 def _placed(node: Node, folder: str | None, max_bytes: int | None) -> Node:
-    """On the last op that changes rows. The parts of a `concat` each get their own, and share the bytes."""
-    if isinstance(node.op, (*_MOVE_ROWS, ConcatOp)):
+    """On the last op that changes rows. Several inputs each get their own, and share the bytes."""
+    if _only_arranges(node) or (isinstance(node.op, EditOp) and _joins_rows(node)):
         share = max_bytes and max_bytes // len(node.inputs)
         return replace(node, inputs=tuple(_placed(child, folder, share) for child in node.inputs))
-    _check(node)
+    nodes = list(node.walk())
+    if len(nodes) > _MAX_OPS:
+        raise ValueError(f"cache() can follow at most {_MAX_OPS} ops")
+    for each in reversed(nodes):
+        if objection := _objection(each):
+            raise ValueError(objection(f"{each.label}({_display.caption(replace(each, cache=None))})"))
     return replace(node, cache=CacheRequest(folder, max_bytes))
 
 
-def _check(last: Node) -> None:
-    nodes = list(last.walk())
-    if len(nodes) > _MAX_OPS:
-        raise ValueError(f"cache() can follow at most {_MAX_OPS} ops")
-    for node in reversed(nodes):
-        name, op = f"{node.label}({_display.caption(replace(node, cache=None))})", node.op
-        if node.cache is not None:
-            raise ValueError(f"{name} has a cache already, and one cache() cannot follow another; keep one")
-        if isinstance(op, MapOp | BatchedMapOp):
-            if op.stateful:
-                raise ValueError(f"{name} is stateful, so it must see every row. Put cache() before it")
-            for each in flatten(op.operations):
-                if is_builtin(each) and compile_chain([each]).draws:
-                    from mdpipe._ops.cache_watch import refusal
+def _joins_rows(node: Node) -> bool:
+    return any(_only_arranges(each) and not isinstance(each.op, _MOVE_ROWS) for each in node.walk())
 
-                    raise ValueError(
-                        refusal(f"{type(each).__name__} in {node.label}", "draws random numbers")
-                    )
-        elif not node.inputs and not isinstance(op, IndexedOp | SplitReaderOp):
-            raise ValueError(
-                f"cache() knows rows by their index, and {name} is a stream that has none. Give it an "
-                "object with __getitem__ and __len__, or write a reader"
-            )
-        elif node.inputs and not isinstance(op, (FilterOp, EditOp, *_MOVE_ROWS)):
-            raise ValueError(
-                f"cache() keeps one row for each row of one source, so it cannot follow {node.label}. "
-                "Put cache() before it"
-            )
+
+def _objection(node: Node) -> Callable[[str], str] | None:
+    """Why no cache can follow this op, given its name."""
+    op = node.op
+    if node.cache is not None:
+        return "{} has a cache already, and one cache() cannot follow another; keep one".format
+    if isinstance(op, MapOp | BatchedMapOp):
+        if op.stateful:
+            return "{} is stateful, so it must see every row. Put cache() before it".format
+        for each in flatten(op.operations):
+            if is_builtin(each) and compile_chain([each]).draws:
+                return partial(_draws, f"{type(each).__name__} in {node.label}")
+    elif not node.inputs and not isinstance(op, IndexedOp | SplitReaderOp):
+        return (
+            "cache() knows rows by their index, and {} is a stream that has none. Give it an object with "
+            "__getitem__ and __len__, or write a reader"
+        ).format
+    elif node.inputs and not isinstance(op, (FilterOp, EditOp, *_MOVE_ROWS)):
+        return (
+            f"cache() keeps one row for each row of one source, so it cannot follow {node.label}. "
+            "Put cache() before it"
+        ).format
+    return None
+
+
+def _draws(transform: str, name: str) -> str:
+    from mdpipe._ops.cache_watch import refusal
+
+    return refusal(transform, "draws random numbers")
+
+
+def could_be_cached(root: Node) -> set[Node]:
+    """The ops that a `cache()` could follow, as far as can be told without running them."""
+    found: set[Node] = set()
+    for node in root.walk():
+        if node.cache is not None:
+            return set()
+        if node.cluster is None and found.issuperset(node.inputs) and not _objection(node):
+            found.add(node)
+    return found
 
 
 def _needed(nodes: list[Node]) -> tuple[str, ...] | None:
@@ -149,7 +181,7 @@ def applied(root: Node, plan: Plan, ops: list[Any]) -> tuple[Plan, list[Any]]:
 
     settings, ops, stores = plan.settings, list(ops), []
     budget = limits.detect(settings.cpu_budget, settings.memory_budget, settings.local_ranks)
-    share = int(_BUDGET_SHARE * budget.memory_bytes / len({pairs[-1][0].cache for pairs in stretches}))
+    share = int(MEMORY_SHARE * budget.memory_bytes / len({pairs[-1][0].cache for pairs in stretches}))
     for pairs in stretches:
         nodes = [node for node, _ in pairs]
         request: CacheRequest = nodes[-1].cache
@@ -158,7 +190,7 @@ def applied(root: Node, plan: Plan, ops: list[Any]) -> tuple[Plan, list[Any]]:
         memory, identity = request.kept(settings.portable)
         limit = share if request.max_bytes is None else request.max_bytes
         memory.set_limit(limit if request.folder is None else min(limit, share))
-        chain, claimer = [], None
+        chain, claimer = list[Link](), None
         for node, placed in pairs:
             if isinstance(node.op, SplitReaderOp):
                 ops[placed.stage].counts = node.op.count_rows()

@@ -137,7 +137,7 @@ class Dataset(Readable):
         )
         columns = _nodes.columns_after(node, inputs or (node.columns and node.columns[:1]), outputs)
         params |= _given(concurrency=concurrency, retries=retries or None, offload=bool(offload))
-        params |= {} if roles is None else {"roles": dict(roles)}
+        params |= _given(roles=None if roles is None else dict(roles))
         pool = _nodes.pool(num_parallel_workers, max_workers, pinned)
         calls = _nodes.calls(concurrency, retries, flatten(functions), stateful)
         mapped = self._wrap(

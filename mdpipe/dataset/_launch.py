@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import replace
 from functools import partial
 from logging import INFO
@@ -18,7 +18,7 @@ from mdpipe._runtime.trainer.inline import InlineBackend
 from mdpipe._runtime.trainer.local import LocalBackend
 from mdpipe._runtime.trainer.run import Run
 from mdpipe._runtime.trainer.samplers import UserSamplers
-from mdpipe.dataset import _cache, _display, _ranks, _tree
+from mdpipe.dataset import _cache, _display, _offload, _ranks, _tree
 from mdpipe.dataset._graph import Node, make_plan
 
 
@@ -42,11 +42,24 @@ def start(
     else:
         if clusters := [node.cluster for node in root.walk() if node.cluster is not None]:
             plan, ops = clusters[0].place(plan, ops, clusters[1:])
+        elif not quiet and not settings.from_loader:
+            plan = _with_options(root, plan)
         plan = replace(plan, captions=_display.stage_captions(root, plan), quiet=quiet)
         plan, sizes, finished = _tuning(root, plan)
         backend = LocalBackend(plan, ops, sizes, finished)
     samplers = {number: node.sampler for number, node in enumerate(root.walk()) if node.sampler}
     return Run(plan, backend, UserSamplers(samplers), seed, lookahead)
+
+
+def _with_options(root: Node, plan: Plan) -> Plan:
+    """What `explain` may suggest."""
+
+    def stages(nodes: Collection[Node]) -> frozenset[int]:
+        return frozenset(placed.stage for node, placed in zip(root.walk(), plan.root.walk()) if node in nodes)
+
+    return replace(
+        plan, cacheable=stages(_cache.could_be_cached(root)), offloadable=stages(_offload.could_offload(root))
+    )
 
 
 def _given_sizes_pinned(node: Node) -> Node:

@@ -59,7 +59,7 @@ def _follow(node: Node, name: str, asked: bool) -> tuple[list[Node], list[Node],
     path: list[Node] = []
     maps: list[Node] = []
     batch_axes = 0
-    while len(node.inputs) == 1 and node.inputs[0].columns and getattr(node, "cache", None) is None:
+    while len(node.inputs) == 1 and node.inputs[0].columns and node.cache is None:
         op: Any = node.op
         if isinstance(op, MapOp):
             inputs = op.inputs or node.inputs[0].columns[:1]

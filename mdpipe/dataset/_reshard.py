@@ -360,7 +360,7 @@ def _joined(spans: Spans) -> Spans:
 def _within(outer: Sequence[Sequence[Any]], inner: Spans) -> Spans:
     """In the whole document: the parts `inner` of what was left of it, which was `outer`."""
     found: Spans = []
-    offset = 0  # of the outer span, in what was left
+    offset: Any = 0  # of the outer span, in what was left
     for low, high in outer:
         end = math.inf if high is None else offset + high - low
         for start, stop in inner:

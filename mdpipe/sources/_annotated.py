@@ -59,7 +59,7 @@ class CocoDataset(IndexedSource):
             reader, "CocoOp", num_samples, num_parallel_workers, shuffle, sampler, num_shards, shard_id
         )
 
-    def get_class_indexing(self) -> dict[str, list[int]]:
+    def get_class_indexing(self) -> dict[str, Any]:
         """Return `[id]` for each category's name, or `[id, isthing]` for the task "Panoptic"."""
         if self._task not in ("Detection", "Panoptic"):
             raise NotImplementedError(f"the task {self._task} has no categories; Detection and Panoptic do")

@@ -70,7 +70,8 @@ class Schema:
         if named is None and not isinstance(columns, list | tuple):
             raise TypeError(f"the columns must be a list or a dict, not {columns!r:.80}")
         parsed = Schema()
-        for name, entry in named or [(None, each) for each in columns]:
+        entries: list[tuple[Any, Any]] = named or [(None, each) for each in columns]
+        for name, entry in entries:
             if not isinstance(entry, Mapping) or "type" not in entry:
                 raise ValueError(f'each column must be a dict with a "type", unlike {entry!r:.80}')
             shape = entry.get("shape", [] if entry.get("rank") == 0 else None)

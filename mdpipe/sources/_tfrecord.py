@@ -56,7 +56,8 @@ class TFRecordDataset(SplitSource):
             schema = Schema(schema, storage_options=storage_options)
         found = find_files(dataset_files, SUFFIXES, ("", ".gz"), storage_options)
         files = [file for file in found if not file.path.endswith(".idx")] or found
-        reader = TFRecordReader(files, compression_type, schema and schema._features(names), names)
+        features = None if schema is None else schema._features(names)
+        reader = TFRecordReader(files, compression_type, features, names)
         if schema is not None and not num_samples:
             num_samples = Schema.get_num_rows(schema)
         super().__init__(

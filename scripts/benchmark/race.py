@@ -27,8 +27,8 @@ from .quiet import Referee
 
 _CORES = len(os.sched_getaffinity(0))
 _PACKAGES = (
-    "mindspore", "torch", "torchvision", "spdl", "grain", "tensorflow_cpu", "nvidia_dali_cuda120", "tokenizers",
-    "numpy",
+    "mindspore", "torch", "torchvision", "spdl", "grain", "tensorflow_cpu", "nvidia_dali_cuda120",
+    "tokenizers", "numpy",
 )  # fmt: skip
 _SPIN = f"import os\nwhile os.getppid() == {os.getpid()}: sum(range(10**6))"
 _SWEEP_TURN = 0.6  # of a round's turn

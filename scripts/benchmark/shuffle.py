@@ -237,7 +237,8 @@ def scale(folder: Path, chosen: argparse.Namespace) -> str:
     rows = [[name, f"{made:.2f}", f"{first:.2f}", f"{mb:.0f}"] for name, (made, first, mb) in cases]
     stored = sum(path.stat().st_size for path in Path(index.folder).iterdir())
     table = pages.table(["", "Making the source, s", "Then to the first batch, s", "Memory, MB"], rows)
-    return f"{table}\n{chosen.shards:,} shards and {total:,} rows. The index takes {stored / 1e6:,.0f} MB of disk."
+    size = f"The index takes {stored / 1e6:,.0f} MB of disk."
+    return f"{table}\n{chosen.shards:,} shards and {total:,} rows. {size}"
 
 
 def main() -> None:

@@ -95,11 +95,11 @@ BEFORE = {
     "text": lambda folder: lines(folder, shuffle=False).map(lambda t: wide(int(t)), "text", "x"),
     "text alone": lambda folder: lines(folder, shuffle=ds.Shuffle.FILES).rename("text", "x"),
     "text shuffled": lambda folder: lines(folder).map(int, "text", "x").filter(lambda x: x % 4).map(wide),
-    "flat_map": lambda _: pairs().filter(lambda x, y: x % 9).flat_map(
-        lambda x, y: [(wide(10 * x + n),) for n in range(x % 4)], output_columns="x"
-    ),
+    "batch": lambda _: pairs().map(lambda x: x * 3).batch(3).project("x"),
+    "pack": lambda _: pairs().map(wide).pack("x", 500),
+    "mix": lambda folder: ds.mix([numbers(20).map(wide), lines(folder).map(lambda t: wide(int(t)), "text", "x")]),
+    "zip": lambda _: ds.zip([numbers(20, shuffle=True).map(wide), numbers(30).map(np.negative).rename("x", "z")]),
 }  # fmt: skip
-del BEFORE["flat_map"]
 
 
 def iter_sampler():
@@ -259,7 +259,7 @@ def test_a_batched_function_that_pads_to_its_longest_row_is_refused(debug):
             "RandomCrop in MapOp draws",
         ),
         (lambda: numbers(4).map(abs, stateful=True).cache(), r"MapOp\(abs.* is stateful"),
-        (lambda: numbers(4).batch(2).cache(), "cannot follow BatchOp"),
+        (lambda: numbers(4).batch(2, collate_fn=sum).cache(), "cannot follow BatchOp"),
         (lambda: (numbers(4) + numbers(4)).map(abs).cache(), "cannot follow ConcatOp"),
         (lambda: numbers(4).cache().map(abs).cache(), "has a cache already"),
         (lambda: ds.GeneratorDataset(lambda: iter([(1,)]), "x").cache(), "is a stream"),

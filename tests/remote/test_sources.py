@@ -140,8 +140,8 @@ def test_only_the_chosen_columns_of_parquet_are_fetched(bucket):
     with debug_mode():
         assert len(rows_of(ds.ParquetDataset(bucket.url, "n"))) == 100
         assert bucket.server.usage().bytes < 200_000
-        expected = digest(rows_of(ds.ParquetDataset(bucket.folder)))
-        assert digest(rows_of(ds.ParquetDataset(bucket.url))) == expected
+        expected = digest(rows_of(ds.ParquetDataset(bucket.folder, shuffle=False)))
+        assert digest(rows_of(ds.ParquetDataset(bucket.url, shuffle=False))) == expected
     assert bucket.server.usage().bytes < 10_300_000
 
 

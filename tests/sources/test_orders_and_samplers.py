@@ -140,8 +140,8 @@ def test_descriptions_tell_selections_apart():
 @pytest.mark.parametrize(
     ("make", "error", "words"),
     [
-        (lambda: select([1], shuffle=False), RuntimeError, "sampler and shuffle"),
-        (lambda: select([1], num_samples=1), RuntimeError, "sampler and num_samples"),
+        (lambda: select(s.SubsetSampler([1]), shuffle=False), RuntimeError, "sampler and shuffle"),
+        (lambda: select(s.SubsetSampler([1]), num_samples=1), RuntimeError, "sampler and num_samples"),
         (lambda: select([1], num_shards=2, shard_id=0), RuntimeError, "sampler and num_shards"),
         (lambda: select(num_shards=2), RuntimeError, "shard_id"),
         (lambda: select(num_shards=2, shard_id=2), ValueError, "shard_id must be from 0 to 1"),

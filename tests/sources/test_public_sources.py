@@ -103,7 +103,11 @@ def test_text_files_and_a_bad_row(tmp_path):
     [
         (lambda path: ds.Cifar10Dataset(path / "nowhere"), ValueError, "does not exist: .*nowhere"),
         (lambda path: ds.Cifar10Dataset(path, usage="val"), ValueError, "usage"),
-        (lambda path: ds.MnistDataset(path, cache=object()), TypeError, "cache must be a DatasetCache"),
+        (
+            lambda path: ds.NumpySlicesDataset([1]).map(abs, cache=object()),
+            TypeError,
+            "cache must be a DatasetCache",
+        ),
         (lambda path: ds.MnistDataset(3), TypeError, "dataset_dir"),
         (lambda path: ds.ImageFolderDataset(path, class_indexing=["a"]), TypeError, "class_indexing"),
         (lambda path: ds.CSVDataset(path, field_delim=";;"), ValueError, "field_delim"),

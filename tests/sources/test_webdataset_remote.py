@@ -71,7 +71,7 @@ def test_a_shuffled_resume_is_the_same_with_and_without_the_index(served, tmp_pa
             assert [int(row[0]) for row in rows] == after
         fetched.append(served[1].usage().bytes)
     size = sum(path.stat().st_size for path in (served[0] / "plain").iterdir())
-    assert fetched[0] < size / 3 and fetched[1] <= size
+    assert fetched[0] < size / 3 and fetched[1] <= size + 1024  # with the replies that an index is missing
 
 
 def test_a_wids_list_names_shards_on_its_own_host(served):

@@ -63,7 +63,7 @@ class Finder:
     """URLs of one folder share a store, and so its listings."""
 
     def __init__(self, storage_options: StorageOptions) -> None:
-        if storage_options == MASK:
+        if isinstance(storage_options, str) and storage_options == MASK:
             raise ValueError("its storage_options were not saved; give them to deserialize")
         if not isinstance(storage_options, Mapping | None):
             raise TypeError(f"storage_options must be a dict, not a {type(storage_options).__name__}")

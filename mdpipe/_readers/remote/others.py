@@ -53,10 +53,10 @@ class FsspecStore(Store):
         else:
             first, chain, rest = url.partition("::") if "://" in url.partition("::")[0] else (url, "", "")
             bare = parted(first)[0].rstrip("/")
-            self._before = (
+            self._before: str = (
                 bare.removesuffix(self.key) if bare.endswith(self.key) else bare.split("://")[0] + "://"
             )
-            self._after = chain + shown(rest)
+            self._after: str = chain + shown(rest)
             return
         raise ValueError(f"{shown(url)} cannot be opened: {cause}")
 
@@ -64,7 +64,8 @@ class FsspecStore(Store):
         """The filesystem, the URL's path in it, and when each object was last seen unchanged."""
         # fsspec's own cache would hand a fork its parent's client.
         options = {"skip_instance_cache": True} | self._options
-        return per_process(self._name, lambda: (*fsspec.core.url_to_fs(self._given, **options), {}))
+        found: Any = per_process(self._name, lambda: (*fsspec.core.url_to_fs(self._given, **options), {}))
+        return found[0], found[1], found[2]
 
     def url(self, key: str) -> str:
         return self._before + key + self._after

@@ -10,6 +10,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future
+from functools import partial
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -116,4 +117,4 @@ def overlapped(calls: Iterable[tuple[int, Callable[[], T]]], first: int = 4) -> 
 
 def each(call: Callable[[Any], T], items: Iterable[Any]) -> Generator[T, None, None]:
     """`map`, for small requests."""
-    return overlapped(((0, lambda item=item: call(item)) for item in items), MAX_AHEAD)  # type: ignore[misc]
+    return overlapped(((0, partial(call, item)) for item in items), MAX_AHEAD)

@@ -199,7 +199,7 @@ class WebStore(Store):
             if is_page and response.length_remaining:
                 raise Failed(Fault.PASSING, "its index page was cut short")
         base = self.url(quote(key)).rstrip("/") + "/"
-        folders, files = set(), set()
+        folders, files = set[str](), set[str]()
         for link in _LINK.findall(page):
             target = urljoin(base, re.split("[?#]", html.unescape("".join(link)))[0])
             name, slash, rest = unquote(target).removeprefix(unquote(base)).partition("/")

@@ -10,7 +10,7 @@ from typing import Any
 import psutil
 
 from mdpipe._metrics.window import OpWindow, Window
-from mdpipe._plan.plan import PlanNode
+from mdpipe._plan.plan import Plan
 from mdpipe._runtime.supervisor.pool import Counters, Pool
 from mdpipe._shm import segment
 
@@ -29,10 +29,10 @@ def _cpu_s(process: psutil.Process | None) -> float:
 
 
 class Monitor:
-    def __init__(self, root: PlanNode, pools: list[Pool], segment_fd: int, trainer_pid: int) -> None:
+    def __init__(self, plan: Plan, pools: list[Pool], segment_fd: int, trainer_pid: int) -> None:
         self.device = 0  # steps that wait for the trainer: a slot may hold several
         self.tuning_cpu_s = 0.0  # spent on sampling and deciding since the last window
-        self._pools = pools
+        self._plan, self._pools, root = plan, pools, plan.root
         self._last_stages = [
             pools[node.stage].stage for node in ([root] if root.traits.pooled else root.pools_before())
         ]
@@ -128,6 +128,8 @@ class Monitor:
             distinct_rows=pool.passes.rows,
             passes=pool.passes.begun,
             more_passes=pool.passes.more_to_come,
+            cacheable=node.stage in self._plan.cacheable,
+            offloadable=node.stage in self._plan.offloadable,
             starting=max(0, pool.size - sum(worker.ready for worker in pool.workers)),
             **change,
         )

@@ -64,7 +64,7 @@ class Pipeline:
         self._workers = WorkerManager(loop, template, opened.template_pid, self._dispatcher.pools, self)
         self._workers.wake, self._dispatcher.let_go = self._wake, self._workers.let_go
         self._watchdog = Watchdog(plan.settings, segment_fd, stack_fd, self.warn)
-        self._monitor = Monitor(plan.root, self._dispatcher.pools, segment_fd, trainer_pid)
+        self._monitor = Monitor(plan, self._dispatcher.pools, segment_fd, trainer_pid)
         self.tuning = Tuning(
             plan, self._dispatcher, self._monitor, self.resize, self._send, guard.overhead_bytes
         )

@@ -77,9 +77,13 @@ class Counters:
     decoded_bytes: int = 0
     cache_hits: int = 0
     hit_s: float = 0.0
+    varying_chunks: int = 0
+    result_bytes: int = 0
     ready_s: float = 0.0  # the ring's occupancy, integrated over time
 
-    def count(self, result: TaskResult, rows: int, cold: bool) -> None:
+    def count(self, result: TaskResult, rows: int, nbytes: int, cold: bool) -> None:
+        self.varying_chunks += result.varies
+        self.result_bytes += nbytes
         self.rows += rows
         self.chunks += 1
         self.busy_s += result.busy_s

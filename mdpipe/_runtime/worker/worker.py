@@ -22,12 +22,14 @@ from mdpipe._runtime.children import flush_output
 from mdpipe._runtime.stopwatch import Stopwatch
 from mdpipe._runtime.worker.relay import Relay
 from mdpipe._schedule.task import TaskResult, TaskSpec
+from mdpipe._seeding.seeder import last_row_drew
 from mdpipe._shm import segment
 from mdpipe._shm.mapping import Mappings
 from mdpipe._shm.row_batch import Extent, RowBatch
 from mdpipe._shm.writer import SlotWriter, open_row_batch
 
 NICENESS = 5  # on Linux, a third of the weight of the trainer and the supervisor
+_PROBED_TASKS = 16  # the first so many, and then one in so many
 _PR_SET_PDEATHSIG = 1
 _PR_SET_NAME = 15
 
@@ -73,6 +75,7 @@ class TaskRunner:
         self._relay = relay
         self._mappings = mappings
         self._stopwatch = stopwatch
+        self._tasks = 0
 
     def serve(self, spawn: messages.Spawn) -> None:
         """Until the supervisor hangs up."""
@@ -115,7 +118,18 @@ class TaskRunner:
             except (Fatal, OSError, MemoryError) as error:
                 return _refused(task, writer, chunks, row_batch, error)
         result = task.result(chunks, *self._stopwatch.stop(), writer.written_bytes)
+        if self._node.stage in self._host.plan.cacheable and self._varies(task):
+            result = result._replace(varies=True)
         return result._replace(decoding=totals) if (totals := images.totals()) else result
+
+    def _varies(self, task: TaskContext) -> bool:
+        """Only for advice, so a sample of rows will do. `cache()` itself watches every one."""
+        self._tasks += 1
+        if task.epoch.drew or task.epoch.was_read:
+            return True
+        if task.caller is not None and task.spec.concurrency > 1:
+            return task.caller.totals().cannot_overlap
+        return (self._tasks <= _PROBED_TASKS or not self._tasks % _PROBED_TASKS) and last_row_drew()
 
 
 def _refuse_breakpoint(*_: Any, **__: Any) -> None:
