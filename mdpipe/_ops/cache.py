@@ -153,6 +153,10 @@ class Cache:
             file = folders.FolderFile(path, self.max_bytes, self.about)
             self.memory.set_stand_in(os.path.basename(path))
             self._name, self._store = name, RowStore(file, size, hash_of(name))
+        return self.store
+
+    @property
+    def store(self) -> RowStore:
         assert self._store is not None
         return self._store
 

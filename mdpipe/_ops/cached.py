@@ -239,15 +239,15 @@ class CachedOp(Op):
     def _splits(self) -> Op:
         """The source, which opens a split only at the first row that the store lacks."""
         op: Any = copy.copy(self.op)
-        read, cache = op.pieces, self._cache
+        read, cache = cast(SplitReaderOp, self.op).pieces, self._cache  # no cycle may hold the cache
 
         def read_lacking(reader: Any, split: int, skip: int) -> Iterator[Any]:
             first, stop = cache.firsts[split : split + 2].tolist()
             for start in range(first + skip, stop, _LOOKUP_ROWS):
                 ids = np.arange(start, min(stop, start + _LOOKUP_ROWS))
-                fates = self._store.find(ids, np.zeros(len(ids), np.uint64))
+                fates = cache.store.find(ids, np.zeros(len(ids), np.uint64))
                 if found := len(fates) if fates.all() else int(fates.argmin()):
-                    yield [fates[:found].view(_UNREAD)] * len(op.reader.columns)
+                    yield [fates[:found].view(_UNREAD)] * len(reader.columns)
                 if found < len(fates):
                     yield from read(reader, split, start - first + found)
                     return
@@ -257,7 +257,6 @@ class CachedOp(Op):
         return op  # type: ignore[no-any-return]
 
     def _read_splits(self, task: TaskContext, store: RowStore) -> None:
-        self._store = store
         done = self._compute(task, store, self._splits, None)
         for row_batch in done.row_batches:
             keys, first = row_batch.keys(), row_batch.columns()[0] if row_batch.names else None

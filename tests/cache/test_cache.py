@@ -97,8 +97,8 @@ BEFORE = {
     "text shuffled": lambda folder: lines(folder).map(int, "text", "x").filter(lambda x: x % 4).map(wide),
     "batch": lambda _: pairs().map(lambda x: x * 3).batch(3).project("x"),
     "pack": lambda _: pairs().map(wide).pack("x", 500),
-    "mix": lambda folder: ds.mix([numbers(20).map(wide), lines(folder).map(lambda t: wide(int(t)), "text", "x")]),
-    "zip": lambda _: ds.zip([numbers(20, shuffle=True).map(wide), numbers(30).map(np.negative).rename("x", "z")]),
+    "mix": lambda folder: ds.mix([numbers(20).map(wide), lines(folder).map(int, "text", "x")]),
+    "zip": lambda _: ds.zip([numbers(20, shuffle=True).map(wide), numbers(30).rename("x", "z")]),
 }  # fmt: skip
 
 
