@@ -8,6 +8,7 @@ import pytest
 from support import debug_mode, numbers, plain, rows_of
 
 import mdpipe as ds
+from mdpipe._ops import pack_tape
 
 
 @pytest.fixture(autouse=True)
@@ -137,3 +138,35 @@ def test_columns_of_unequal_length_are_named():
 def test_bad_arguments(arguments, error, message):
     with pytest.raises(error, match=message):
         documents([1]).rename("loss", "positions").pack(**{"column": "ids", "length": 4} | arguments)
+
+
+def mixed_documents(seed):
+    """Mostly plain vectors, with empty and very long ones, and now and then one that must go singly."""
+    chance = np.random.default_rng(seed)
+    lengths = chance.choice([0, 1, 3, 8, 16, 19, 100], 400)
+    types = np.where(chance.random(400) < 0.01 * (seed % 2), "int8", "int32")
+    return [(chance.integers(99, size=n).astype(kind), np.ones(n)) for n, kind in zip(lengths, types)]
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_many_rows_at_once_give_the_rows_draws_and_states_of_one_at_a_time(seed, monkeypatch):
+    def history(chunk, state=None):
+        ds.config._set(chunk_units=chunk)
+        with data.create_tuple_iterator(num_epochs=1, output_numpy=True) as rows:
+            if state is not None:
+                rows.load_state_dict(state)
+            found = [(plain(row), rows.state_dict()) for row in rows]
+        return [*found[:-1], found[-1][0]]  # at its end, a mix's record is as far as was prefetched
+
+    ds.config.set_debug_mode(True)
+    ds.config.set_seed(seed)
+    data = ds.GeneratorDataset(mixed_documents(seed), ["ids", "loss"])
+    data = ds.mix([data, data]) if seed % 3 == 1 else data
+    options = [{}, {"pad_value": -(2**40)}, {"segments": False}][seed // 2]
+    data = data.pack(["ids", "loss"], 16, False, **options).map(lambda x: x * ds.rng().random(), "loss")
+    cuts, cut = [], pack_tape.cut
+    monkeypatch.setattr(pack_tape, "cut", lambda *given: cuts.append(given[2]) or cut(*given))
+    singly = history(1)
+    assert not cuts
+    assert history(23) == singly and sum(cuts) > len(singly) / 2
+    assert history(40, singly[100][1]) == singly[101:]

@@ -56,7 +56,7 @@ class OpWindow:
     hit_s: float = 0.0
     cacheable: bool = False  # a `cache()` could follow it, unless it or an op before it draws
     varying_chunks: int = 0  # in which such an op was seen to draw, or to read the epoch
-    result_bytes: int = 0  # of its output rows, with the columns that travel by reference
+    result_bytes: int = 0  # of all the columns of such an op's rows
     offloadable: bool = False  # `offload=True` would leave its last transforms to a device
 
     @property

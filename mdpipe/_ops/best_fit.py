@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from mdpipe._ops.buffered import Arrangement, Buffer
+from mdpipe._ops.context import TaskContext
 from mdpipe._ops.pack import PackOp
 
 
@@ -72,6 +73,9 @@ class BestFitOp(PackOp):
 
     def fingerprint(self) -> Any:
         return [*super().fingerprint(), "best_fit", self.window]
+
+    def _run_on_tape(self, task: TaskContext) -> bool:
+        return False
 
     def _refill(self, state: Buffer, window: _Window) -> Generator[int, None, None]:
         (port,) = state.ports

@@ -56,13 +56,13 @@ class Port:
         self.first_round = math.inf  # see `BufferedInput`
         self._met_end = False
         self._ports = ports
-        self._next = start or 0
+        self.next = start or 0
 
     def name_next(self) -> int:
         if self.again:
             return self.again.popleft() * self._ports + self.number
-        self._next += 1
-        return (self._next - 1) * self._ports + self.number
+        self.next += 1
+        return (self.next - 1) * self._ports + self.number
 
     def wait(self) -> Generator[int, None, bool]:
         """Whether there is another row."""
@@ -73,7 +73,7 @@ class Port:
 
     def taken(self) -> tuple[int, bool]:
         """How many rows the op has taken from its only input, and whether it has found that to be all."""
-        return self.ids[0] if self.ids else self._next, self._met_end
+        return self.ids[0] if self.ids else self.next, self._met_end
 
 
 class Buffer:

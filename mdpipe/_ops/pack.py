@@ -2,25 +2,31 @@
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from mdpipe._ops import pack_tape
 from mdpipe._ops.buffered import Arrangement, Buffer, BufferedOp, Row, unknown_length
-from mdpipe._ops.context import Sink
+from mdpipe._ops.context import Sink, TaskContext
 from mdpipe._ops.keys import HASH, SOURCE
 from mdpipe._ops.op import Length
 from mdpipe._plan.errors import Fatal
 from mdpipe._plan.traits import Traits
-from mdpipe._schedule.buffered import Buffered
+from mdpipe._schedule.buffered import Buffered, BufferedInput
+from mdpipe._schedule.task import MORE
 from mdpipe._seeding.draws import combine
 from mdpipe._shm import promotion
+from mdpipe._shm.columns import Dense
+from mdpipe._shm.row_batch import RowBatch
 
 SEGMENT_COLUMNS = ("segment_ids", "positions")
+_LEAST_FOR_TAPE = 16  # documents in a task
 
 
 @dataclass(eq=False)
@@ -32,6 +38,7 @@ class PackOp(BufferedOp):
     drop_remainder: bool
     segments: bool = False
     pad_values: tuple[Any, ...] | None = None  # for each column; None: a row that is not full stays short
+    _tape: pack_tape.Tape | None = field(default=None, init=False)  # if so, it has all the held documents
     unbatches = True
 
     def traits(self) -> Traits:
@@ -66,6 +73,58 @@ class PackOp(BufferedOp):
                 )
             length = len(value)
         return length
+
+    def run(self, task: TaskContext) -> None:
+        if task.detail(BufferedInput).start is not None:
+            self._tape = None
+        elif self._run_on_tape(task):
+            return
+        if self._tape is not None:
+            state, (port,) = self._pass, self._pass.ports
+            state.rows = dict(self._tape.rows(self.columns))
+            port.ids, self._steps, self._tape = deque(state.rows), self.arrange(state), None
+        super().run(task)
+
+    def _taped(self, task: TaskContext) -> pack_tape.Tape | None:
+        """The held documents and the task's, if they suit a tape."""
+        state, given = self._pass, task.inputs[0]
+        if self._tape is not None and not given:
+            return self._tape
+        if self._tape is not None:
+            parts: list[pack_tape.Tape | None] = [self._tape]
+        elif state.replaying or state.spans or sum(each.rows for each in given) < _LEAST_FOR_TAPE:
+            return None
+        else:
+            parts = [pack_tape.tape_of_row(*pair, self.columns) for pair in state.rows.items()]
+        first_ids = accumulate((each.rows for each in given), initial=state.ports[0].next)
+        parts += [pack_tape.tape_of(each, self.columns, first) for each, first in zip(given, first_ids)]
+        return pack_tape.joined(parts)
+
+    def _run_on_tape(self, task: TaskContext) -> bool:
+        """False, with nothing changed, if this task must go a row at a time."""
+        state, (port,), (ended,) = self._pass, self._pass.ports, task.detail(BufferedInput).ended
+        if (tape := self._taped(task)) is None:
+            return False
+        full = (len(tape.values[0]) - state.mark) // self.size
+        row_bytes = self.size * sum(max(8, each.itemsize) for each in tape.values)  # a pad value may widen it
+        if (ended and not full) or row_bytes > task.max_row_bytes:
+            return False
+        port.next += sum(each.rows for each in task.inputs[0])
+        rows = min(full, task.spec.max_rows, max(1, task.spec.max_bytes // row_bytes))
+        self._tape, state.rows = tape, {}
+        task.needs = MORE if ended or rows < full else port.number
+        if rows:
+            keys, values, picks, following, self._tape = pack_tape.cut(
+                tape, state.mark, rows, self.size, self.segments
+            )
+            for at, fill in enumerate(self.pad_values or ()):
+                values[at] = _padded(values[at], 0, fill)
+            task.add(RowBatch.of(keys, self.output_columns(), list(map(Dense, values))), 0)
+            if task.node.follows_mix:
+                taken = np.append(tape.ids, port.next)[following].tolist()
+                picks = picks._replace(taken=[(count, False) for count in taken])
+            task.progress, state.number, state.mark = picks, state.number + rows, picks.marks[-1]
+        return True
 
     def arrange(self, state: Buffer) -> Arrangement:
         (port,), used = state.ports, state.mark

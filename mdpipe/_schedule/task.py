@@ -96,3 +96,4 @@ class TaskResult(NamedTuple):
     function_s: tuple[float, ...] = ()  # the time in each of `PlanNode.functions`, on the timed rows
     decoding: DecodeTotals | None = None
     varies: bool = False  # its op could be cached, but was seen to draw or to read the epoch
+    value_bytes: int = 0  # that a cache would then hold of these rows

@@ -40,6 +40,11 @@ def combine(*parts: int) -> int:
     return x
 
 
+def combine_each(numbers: NDArray[Any]) -> Keys:
+    """`combine(number)` for each."""
+    return scramble(numbers.astype(np.uint64) + _U(_STEP))
+
+
 def nth_key(base: int, number: int) -> int:
     """A distinct key for each number. It is cheaper than `combine`, and less well mixed."""
     return (base + number * _STEP) & _MASK

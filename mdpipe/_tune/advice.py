@@ -13,8 +13,9 @@ from mdpipe._tune.costs import Costs, OpCost
 MEMORY_SHARE = 0.5  # of the budget is for caches in memory
 _LEAST_GAIN = 1.2
 _LEAST_SHARE = 0.2  # of the workers' time, for a change to be worth a line
-# Measured by `scripts/bench.py autocache`: passing a key on, and giving a stored row.
-_PASS_S, _HIT_S, _HIT_S_A_BYTE = 0.3e-6, 3e-6, 0.12e-9
+# As `scripts/bench.py cache` finds them: passing a key on, and giving a stored row.
+_PASS_S, _HIT_S, _HIT_S_A_BYTE = 0.5e-6, 3.5e-6, 0.4e-9
+_LOOKUP_SHARE, _MOST_LOOKUP_S = 0.15, 20e-6  # a source of files still asks whether each has changed
 _WRITE_S_A_BYTE = 77e-6 / 2**20
 
 
@@ -35,6 +36,8 @@ def _steady_chains(totals: Sequence[OpWindow]) -> list[list[OpWindow]]:
 
 def _with_cache(costs: Costs, chains: list[list[OpWindow]]) -> Costs:
     cpu_s = {op.name: _PASS_S for chain in chains for op in chain}
+    for source, *_ in chains:
+        cpu_s[source.name] += min(_MOST_LOOKUP_S, _LOOKUP_SHARE * costs.by_name[source.name].cpu_s)
     cpu_s |= {last.name: _HIT_S + _HIT_S_A_BYTE * last.result_bytes / last.rows for *_, last in chains}
     ops = (
         replace(cost, cpu_s=min(cost.cpu_s, cpu_s[cost.op.name]), wait_s=0.0)
@@ -80,7 +83,7 @@ def _rate(cached: Costs, costs: Costs, budget: Budget) -> float:
 
 
 def _chunks_left(cached: OpCost, cost: OpCost) -> float:
-    by_size = gauges.ratio(cost.op.result_bytes, cost.op.chunks) / gauges.CHUNK_BYTES
+    by_size = cost.slot_bytes / gauges.CHUNK_BYTES
     return min(1.0, max(gauges.ratio(cached.step_s, cost.step_s), by_size))
 
 

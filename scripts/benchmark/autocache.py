@@ -1,4 +1,4 @@
-"""Measures AutoTune's cache of decoded images on `jpeg`, and rewrites the results in docs/autotune.md.
+"""Measures AutoTune's cache of decoded images on `jpeg`, and rewrites the results in docs/cache.md.
 
 It needs Linux, 8 GB of memory, and an idle machine for about three minutes. The peers' environments are those
 of `bench.py peers`.
@@ -13,7 +13,7 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 from statistics import median
 
-from . import cache_advice, data, options, pages, quiet, race, statistics, sweep, usage
+from . import data, options, pages, quiet, race, statistics, sweep, usage
 from .catalogue import BATCH_SIZE, BUILT_IN, LOADERS, PEERS, Job, Loader, ladders
 from .contestant import Contestant
 
@@ -121,9 +121,6 @@ class Bench:
         same = "The third epoch's bytes were the same in all three of mdpipe's settings."
         return f"{pages.table(head, rows)}\n{same}\n"
 
-    def advice(self) -> str:
-        return cache_advice.measure(self.chosen)
-
 
 def _settings(peer: str) -> list[list[str]]:
     """Its own tuner, and each kind of pool with a worker a core and with half as many again."""
@@ -131,7 +128,7 @@ def _settings(peer: str) -> list[list[str]]:
 
 
 def main() -> int:
-    sections = ["cold", "warm", "advice"]
+    sections = ["cold", "warm"]
     parser = argparse.ArgumentParser(prog="bench.py autocache", description=__doc__)
     add = parser.add_argument
     add("--only", nargs="+", choices=sections, default=sections)
@@ -148,7 +145,7 @@ def main() -> int:
             text = f"{getattr(bench, section)()}\nMeasured on {race.machine()}."
             print(f"{section}\n\n{text}\n", flush=True)
             if not chosen.dry_run:
-                refused |= not quiet.record(options.DOCS / "autotune.md", f"cache-{section}", text, watch)
+                refused |= not quiet.record(options.DOCS / "cache.md", section, text, watch)
     return int(refused)
 
 

@@ -141,7 +141,7 @@ class Dispatcher:
             nbytes += chunk_bytes
         self.clear(worker, result.decoding)
         pool.passes.count(task.run.pass_id, rows)
-        pool.counters.count(result, rows, nbytes, cold=not worker.chunks)
+        pool.counters.count(result, rows, cold=not worker.chunks)
         if worker.chunks or not pool.chunker.slot_bytes:
             units = rows if pool.node.traits.holds_rows else result.units
             pool.chunker.observe(result, units, nbytes, pool.size, time.monotonic())

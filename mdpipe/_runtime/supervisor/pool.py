@@ -81,9 +81,9 @@ class Counters:
     result_bytes: int = 0
     ready_s: float = 0.0  # the ring's occupancy, integrated over time
 
-    def count(self, result: TaskResult, rows: int, nbytes: int, cold: bool) -> None:
+    def count(self, result: TaskResult, rows: int, cold: bool) -> None:
         self.varying_chunks += result.varies
-        self.result_bytes += nbytes
+        self.result_bytes += result.value_bytes
         self.rows += rows
         self.chunks += 1
         self.busy_s += result.busy_s

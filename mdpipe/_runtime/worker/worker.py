@@ -118,8 +118,9 @@ class TaskRunner:
             except (Fatal, OSError, MemoryError) as error:
                 return _refused(task, writer, chunks, row_batch, error)
         result = task.result(chunks, *self._stopwatch.stop(), writer.written_bytes)
-        if self._node.stage in self._host.plan.cacheable and self._varies(task):
-            result = result._replace(varies=True)
+        if self._node.stage in self._host.plan.cacheable:
+            nbytes = sum(column.nbytes for each in task.row_batches for column in each.columns())
+            result = result._replace(varies=self._varies(task), value_bytes=nbytes)
         return result._replace(decoding=totals) if (totals := images.totals()) else result
 
     def _varies(self, task: TaskContext) -> bool:
