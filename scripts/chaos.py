@@ -5,6 +5,9 @@
 A thread kills workers and templates, and stops and continues any process of the pipeline. Between items,
 the trainer resizes pools and rings, and saves and restores its position. The seed fixes the pipelines and
 the draws; where a signal lands depends on timing. MDPIPE_PORTABLE=1 selects the portable transport.
+
+Every third pipeline has a cache, in memory or in a folder, whose writers are killed like any other worker.
+It is compared with the same pipeline without the cache.
 """
 
 from __future__ import annotations
@@ -12,10 +15,12 @@ from __future__ import annotations
 import argparse
 import contextlib
 import faulthandler
+import gc
 import json
 import logging
 import random
 import sys
+import tempfile
 import threading
 import time
 from collections import Counter
@@ -88,6 +93,25 @@ def heavy(x: Any) -> Any:
     return np.resize(x, 9000) + ds.rng().integers(1000)
 
 
+def steady(x: Any) -> Any:
+    time.sleep(0.001)
+    return np.resize(x, 3000 + int(x) % 2)
+
+
+def with_and_without_cache(chance: random.Random, folder: str) -> tuple[ds.Dataset, ds.Dataset]:
+    count = chance.randint(50, 400)
+    if chance.random() < 0.5:
+        source = ds.NumpySlicesDataset(np.arange(count), "x")
+    else:
+        for part in range(3):
+            Path(folder, f"{part}.txt").write_text("".join(f"{n}\n" for n in range(part, count, 3)))
+        order = chance.choice([ds.Shuffle.FILES, ds.Shuffle.GLOBAL])
+        source = ds.TextFileDataset(f"{folder}/*.txt", shuffle=order).map(int, "text", "x")
+    before = source.filter(lambda x: x % 5).map(steady)
+    cached = before.cache(chance.choice([None, folder]), chance.choice([None, None, 2 << 20]))
+    return cached.map(heavy), before.map(heavy)
+
+
 def configure(chance: random.Random) -> ds.Dataset:
     mode = chance.choice(["RETURN", "RETURN", "SKIP", "REPLACE"])
     ds.config.set_seed(chance.randrange(2**32))
@@ -123,11 +147,14 @@ def disturb(dataset: ds.Dataset, iterator: Any, chance: random.Random, tally: Co
     return iterator
 
 
-def run_pipeline(seed: int, most_kills: int, tally: Counter[str]) -> None:
+def run_pipeline(seed: int, most_kills: int, tally: Counter[str], folder: str) -> None:
     chance = random.Random(seed)
-    dataset = configure(chance)
+    dataset = reference = configure(chance)
+    if seed % 3 == 2:
+        dataset, reference = with_and_without_cache(chance, folder)
+        tally["caches"] += 1
     try:
-        with debug_mode(), start(dataset) as iterator:
+        with debug_mode(), start(reference) as iterator:
             expected = [item for _ in range(EPOCHS) for item in [*map(plain, iterator), None]]
     except ds.PipelineError as error:
         if "Every row" not in str(error):
@@ -155,6 +182,8 @@ def run_pipeline(seed: int, most_kills: int, tally: Counter[str]) -> None:
         fire.over.set()
         fire.join()
         iterator.close()
+    del dataset, iterator  # a cache in memory lives as long as they do
+    gc.collect()
     assert all(plain(item) == expected[step] for step, item in held.items()), "a held item has changed"
     wait_until(lambda: not leftovers() and not any(map(alive, fire.seen)), "something was left behind")
     assert psutil.Process().num_fds() <= descriptors, "a descriptor was left open"
@@ -171,7 +200,8 @@ def main() -> None:
     tally: Counter[str] = Counter()
     for seed in count(options.seed):
         print(f"pipeline --seed {seed}, after {kills(tally)} kills", file=sys.stderr)
-        run_pipeline(seed, min(KILLS_PER_PIPELINE, options.kills), tally)
+        with tempfile.TemporaryDirectory() as folder:
+            run_pipeline(seed, min(KILLS_PER_PIPELINE, options.kills), tally, folder)
         if kills(tally) >= options.kills:
             break
     print(json.dumps(dict(sorted(tally.items()))))

@@ -13,6 +13,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+from xxhash import xxh3_64_intdigest
 
 from mdpipe._shm import objects
 from mdpipe._shm.arrow import Encoded, Field, Memory, Schema, read_column, read_dense, schema_of
@@ -81,7 +82,7 @@ class _Layout(NamedTuple):
     names: tuple[str, ...]
     forms: tuple[str, ...]
     schema: Schema
-    crc: int
+    seed: int
 
 
 @functools.lru_cache(maxsize=256)
@@ -120,7 +121,7 @@ class Block:
         start, body = offset + _PREFACE.size, offset + body
         if start + size > body or body > len(memory):
             raise ValueError("the block is cut short")
-        self.names, forms, schema, self._crc = _layout(bytes(memory[start : start + size]), is_trusted)
+        self.names, forms, schema, self._seed = _layout(bytes(memory[start : start + size]), is_trusted)
         self._columns: list[_Cells] = []
         for index, (form, field) in enumerate(zip(forms, schema.fields)):
             if form == "dense":
@@ -135,13 +136,13 @@ class Block:
             self._columns.append(cells)
 
     def checksum(self, row: int) -> int:
-        crc = self._crc
+        found = self._seed
         for data, offsets, scale, _, _, shapes, rank, _ in self._columns:
             raw = data[offsets[row] * scale : offsets[row + 1] * scale]
-            crc = zlib.crc32(raw, crc ^ len(raw) & 0xFFFFFFFF)
+            found = xxh3_64_intdigest(raw, found)
             if shapes is not None and rank > 1:
-                crc = zlib.crc32(shapes[row * rank : (row + 1) * rank], crc)
-        return crc
+                found = xxh3_64_intdigest(shapes[row * rank : (row + 1) * rank], found)
+        return found & 0xFFFFFFFF
 
     def row(self, row: int, copy: bool) -> Row:
         values = []

@@ -1,9 +1,9 @@
 """Rows by their index in a source, for any number of processes at once.
 
-The index has 16 bytes for each row: where its block lies and its place there, its CRC, and a check of those
-together with the index, the salt and the row's stamp. An entry that is torn, damaged or another's is a miss.
-It is written after its block. The index is read by system calls, since a map of its holes would be a SIGBUS
-on a full tmpfs.
+The index has 16 bytes for each row: where its block lies and its place there, its checksum, and a check of
+those together with the index, the salt and the row's stamp. An entry that is torn, damaged or another's is a
+miss. It is written after its block. The index is read by system calls, since a map of its holes would be a
+SIGBUS on a full tmpfs.
 """
 
 from __future__ import annotations
@@ -76,26 +76,26 @@ class RowStore:
     def __reduce__(self) -> Any:
         return RowStore, (self.file, self.size, self._salt)
 
-    def _checks(self, ids: Ids, places: Any, crcs: Any, stamps: Stamps, generation: int) -> Any:
+    def _checks(self, ids: Ids, places: Any, sums: Any, stamps: Stamps, generation: int) -> Any:
         mixed = scramble(ids.astype(np.uint64) + _U(combine(self._salt, generation)))
         mixed = scramble((mixed if stamps is None else scramble(mixed ^ stamps)) ^ places)
-        return scramble(mixed ^ crcs) & _LOW
+        return scramble(mixed ^ sums) & _LOW
 
     def _entries(self, ids: Ids, stamps: Stamps) -> tuple[NDArray[np.uint64], NDArray[np.uint64]]:
-        """Each row's place, which is 0 for a miss, and its CRC."""
+        """Each row's place, which is 0 for a miss, and its checksum."""
         try:
             self._generation = self.file.generation()
             entries = read_table(self.file.fd, HEADER_BYTES, ids) if len(ids) else np.zeros((0, 2), _U)
         except OSError as error:
             self.fault, entries = error, np.zeros((len(ids), 2), np.uint64)
-        places, crcs = entries[:, 0], entries[:, 1] >> _U(32)
+        places, sums = entries[:, 0], entries[:, 1] >> _U(32)
         if not places.any():
-            return places, crcs
-        is_valid = self._checks(ids, places, crcs, stamps, self._generation) == entries[:, 1] & _LOW
-        return places * is_valid, crcs
+            return places, sums
+        is_valid = self._checks(ids, places, sums, stamps, self._generation) == entries[:, 1] & _LOW
+        return places * is_valid, sums
 
-    def _enter(self, ids: Ids, places: Any, crcs: Any, stamps: Stamps, generation: int) -> None:
-        checked = crcs << _U(32) | self._checks(ids, places, crcs, stamps, generation)
+    def _enter(self, ids: Ids, places: Any, sums: Any, stamps: Stamps, generation: int) -> None:
+        checked = sums << _U(32) | self._checks(ids, places, sums, stamps, generation)
         write_table(self.file.fd, HEADER_BYTES, ids, np.stack([places, checked], 1))
 
     def find(self, ids: Ids, stamps: Stamps = None) -> NDArray[np.uint8]:
@@ -113,8 +113,8 @@ class RowStore:
         """Store a number from 2 to 255 in the place of these rows."""
         try:
             if len(ids) and not self.file.is_full():
-                places, crcs = np.full(len(ids), mark, np.uint64), np.zeros(len(ids), np.uint64)
-                self._enter(ids, places, crcs, stamps, self.file.generation())
+                places, sums = np.full(len(ids), mark, np.uint64), np.zeros(len(ids), np.uint64)
+                self._enter(ids, places, sums, stamps, self.file.generation())
         except OSError as error:
             self.fault = error
 
@@ -127,11 +127,11 @@ class RowStore:
                 block = encode(names, [each.slice(0, rows) for each in columns], self.file.is_trusted)
                 if (offset := self.file.append(block, self._blocks_at)) is not None:
                     places = np.arange(rows, dtype=np.uint64) + (_U(offset // BLOCK_ALIGNMENT) << _ROW_BITS)
-                    crcs = np.zeros(rows, np.uint64)
+                    sums = np.zeros(rows, np.uint64)
                     if not self.file.is_trusted:
-                        crcs[:] = list(map(Block(block, 0, False).checksum, range(rows)))
+                        sums[:] = list(map(Block(block, 0, False).checksum, range(rows)))
                     self._enter(
-                        ids[:rows], places, crcs, None if stamps is None else stamps[:rows], generation
+                        ids[:rows], places, sums, None if stamps is None else stamps[:rows], generation
                     )
                     return rows
                 if rows == 1:
@@ -143,12 +143,12 @@ class RowStore:
 
     def get(self, ids: Ids, stamps: Stamps = None, copy: bool = True) -> list[Row | None]:
         """Without `copy`, arrays are read-only views, which are right if `is_current` after their use."""
-        places, crcs = self._entries(ids, stamps)
+        places, sums = self._entries(ids, stamps)
         offsets = (places >> _ROW_BITS) * _U(BLOCK_ALIGNMENT)
         try:
             if offsets.any():
                 self._map()
-                rows = list(self._rows(offsets.tolist(), (places & _ROW_MASK).tolist(), crcs.tolist(), copy))
+                rows = list(self._rows(offsets.tolist(), (places & _ROW_MASK).tolist(), sums.tolist(), copy))
                 if self.is_current():
                     return rows
         except OSError as error:
@@ -168,9 +168,9 @@ class RowStore:
             mapped = mmap.mmap(file.fileno(), size, prot=mmap.PROT_READ) if size else b""
             self._mapped, self._memory = file, np.frombuffer(mapped, np.uint8)
 
-    def _rows(self, offsets: list[int], rows: list[int], crcs: list[int], copy: bool) -> Iterator[Row | None]:
+    def _rows(self, offsets: list[int], rows: list[int], sums: list[int], copy: bool) -> Iterator[Row | None]:
         blocks, is_trusted = self._blocks, self.file.is_trusted
-        for offset, row, crc in zip(offsets, rows, crcs):
+        for offset, row, checksum in zip(offsets, rows, sums):
             found = None
             try:
                 if offset:
@@ -178,7 +178,7 @@ class RowStore:
                         if len(blocks) >= _MAX_OPEN_BLOCKS:
                             blocks.clear()
                         block = blocks[offset] = Block(self._memory, offset, is_trusted)
-                    if is_trusted or block.checksum(row) == crc:
+                    if is_trusted or block.checksum(row) == checksum:
                         found = block.row(row, copy)
                     else:
                         del blocks[offset]

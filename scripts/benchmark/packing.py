@@ -23,9 +23,7 @@ from .catalogue import BATCH_SIZE
 from .work import BLOCK_TOKENS
 
 DOCUMENTS = 60_000
-GRAIN = [
-    (kind, bins, workers) for kind in ("Best", "First") for bins in (32, 128, 1000) for workers in (0, 2)
-]
+GRAIN = [(kind, bins, workers) for kind in ("Best", "First") for bins in (128, 1000) for workers in (0, 2)]
 
 
 def documents(count: int) -> list[Any]:
@@ -69,9 +67,9 @@ def measure(count: int, setting: list[Any] | None) -> list[float]:
     return [tokens / (ended - began), 1 - total / places]
 
 
-def _apart(envs: Path, setting: Any, count: int = DOCUMENTS) -> list[float]:
+def _apart(envs: Path, setting: Any) -> list[float]:
     python = environments.ensure(envs, "grain" if setting else "mdpipe")
-    command = [python, "-m", "benchmark.packing", "--call", json.dumps([count, setting])]
+    command = [python, "-m", "benchmark.packing", "--call", json.dumps([DOCUMENTS, setting])]
     return json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
 
 
@@ -92,7 +90,7 @@ def main() -> None:
     chosen = parser.parse_args()
     if chosen.call:
         return print(json.dumps(measure(*chosen.call)))
-    watch, swept = usage.Watch(), {each: _apart(chosen.envs, each, DOCUMENTS // 3) for each in GRAIN}
+    watch, swept = usage.Watch(), {each: _apart(chosen.envs, each) for each in GRAIN}
     print(*(f"{_title(each)}: {rate:,.0f}, {pad:.2%}" for each, (rate, pad) in swept.items()), sep="\n")
     fastest, tightest = (
         max(GRAIN, key=lambda each: swept[each][0]),

@@ -14,7 +14,13 @@ SCRIPTS = Path(__file__).parents[2] / "scripts"
 
 @pytest.mark.parametrize(
     ("seed", "kills", "portable"),
-    [(0, 15, "0"), (10, 15, "1"), pytest.param(100, 40, "0", marks=pytest.mark.slow)],
+    [
+        (0, 15, "0"),
+        (10, 15, "1"),
+        (2, 15, "0"),
+        (5, 15, "1"),
+        pytest.param(100, 40, "0", marks=pytest.mark.slow),
+    ],
 )
 def test_chaos_changes_no_item_and_leaves_nothing(seed, kills, portable):
     command = [sys.executable, SCRIPTS / "chaos.py", f"--seed={seed}", f"--kills={kills}"]
@@ -24,6 +30,7 @@ def test_chaos_changes_no_item_and_leaves_nothing(seed, kills, portable):
     tally = json.loads(done.stdout)
     assert tally["workers killed"] + tally.get("templates killed", 0) >= kills
     assert tally["items"] and tally["resizes"]
+    assert seed % 3 != 2 or tally["caches"]
 
 
 def test_the_soak_script_notices_each_kind_of_growth():
