@@ -25,7 +25,7 @@ def _cifar(job: Job) -> tuple[Any, Any]:
                 yield pixels[rows], classes[rows]
 
     images, labels = fn.external_source(source(), num_outputs=2, layout=["HWC", ""])
-    corner = fn.random.uniform(values=range(-4, 5), shape=[2], dtype=types.INT32)
+    corner = fn.random.uniform(values=list(range(-4, 5)), shape=[2], dtype=types.INT32)
     images = fn.slice(images, start=corner, shape=(32, 32), axes=(0, 1), out_of_bounds_policy="pad")
     if job.pipeline == "offload":
         images = fn.flip(images, horizontal=fn.random.coin_flip())
