@@ -37,12 +37,12 @@ def cifar(tmp_path):
 
 
 def test_workers_give_way_to_the_trainer_and_the_supervisor():
-    own = os.nice(0)
-    dataset = numbers(8).map(lambda x: os.nice(0)).batch(4)
+    own = os.sched_getscheduler(0)
+    dataset = numbers(8).map(lambda x: [os.sched_getscheduler(0), os.nice(0)])
     with dataset.create_tuple_iterator(output_numpy=True) as iterator:
-        assert set(next(iterator)[0].ravel().tolist()) == {min(own + 5, 19)}
-        assert psutil.Process(iterator.stats().supervisor_pid).nice() == own
-    assert os.nice(0) == own
+        assert next(iterator)[0].tolist() == [os.SCHED_BATCH if own == os.SCHED_OTHER else own, os.nice(0)]
+        assert os.sched_getscheduler(iterator.stats().supervisor_pid) == own
+    assert os.sched_getscheduler(0) == own
 
 
 def segment_path(iterator):

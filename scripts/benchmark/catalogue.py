@@ -101,6 +101,15 @@ class Workload:
         )
 
 
+_TORCHVISION = Workload(
+    "A torchvision data set, through `mdpipe.torch.DataLoader`",
+    "cifar224",
+    ("torch",),
+    {FASTEST: 1.5},
+    warm_s=3,
+    length=0.7,
+    module="drop_in",
+)
 _TRAINING = Workload(
     "Training a small ResNet on the same cores, through `mdpipe.torch.DataLoader`",
     "cifar224",
@@ -108,7 +117,6 @@ _TRAINING = Workload(
     {FASTEST: 1},
     {"built-in": 1},
     warm_s=2,
-    copies=("control",),
     module="training",
     turn_s=1,
 )
@@ -143,17 +151,12 @@ WORKLOADS = {
     "text": Workload(
         "Text", "text", ("torch", "spdl", "grain", "loop", "bare"), {FASTEST: 1.6, "bare": 0.95}, length=0.8
     ),
-    "torchvision": Workload(
-        "A torchvision data set, through `mdpipe.torch.DataLoader`",
-        "cifar224",
-        ("torch",),
-        {FASTEST: 1.5},
-        warm_s=3,
-        length=0.7,
-        module="drop_in",
+    "torchvision": _TORCHVISION,
+    "torchvision-busy": replace(
+        _TORCHVISION, title="The same, beside other programs", targets={FASTEST: 1}, busy=True, turn_s=1
     ),
     "training": _TRAINING,
-    "training-busy": replace(_TRAINING, title="The same, beside other programs", busy=True),
+    "training-busy": replace(_TRAINING, title="The same, beside other programs", busy=True, turn_s=2),
     "remote": Workload(
         "10 ms of waiting a row (simulated)",
         "remote",

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from mdpipe._runtime.worker.worker import NICENESS
+from mdpipe._runtime.supervisor.priority import NICENESS
 
 WEIGHTS = {0: 1024, 5: 335}  # by niceness: sched_prio_to_weight in Linux
 

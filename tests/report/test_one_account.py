@@ -23,7 +23,7 @@ CROWDED = """
     logging.basicConfig(level="INFO")
     ds.config.set_enable_autotune(True)
     dataset = ds.NumpySlicesDataset(list(range(200)), "x").map(compute, num_parallel_workers=1)
-    spin = f"import os\\nos.nice(5)\\nwhile os.getppid() == {os.getpid()}: pass"
+    spin = f"import os\\nwhile os.getppid() == {os.getpid()}: pass"
     with ds.Profiler("run.html"), dataset.create_tuple_iterator(num_epochs=-1) as iterator:
         list(iterator)
         others = [subprocess.Popen([sys.executable, "-c", spin]) for _ in range(5)]

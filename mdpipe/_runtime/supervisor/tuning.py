@@ -17,6 +17,7 @@ from mdpipe._runtime import limits, messages
 from mdpipe._runtime.supervisor.dispatch import Dispatcher
 from mdpipe._runtime.supervisor.monitor import Monitor
 from mdpipe._runtime.supervisor.pool import Pool
+from mdpipe._runtime.supervisor.priority import Priority
 from mdpipe._tune.actions import CACHE, CONCURRENCY, DEPTH, WORKERS, Action, Line
 from mdpipe._tune.caching import Wish
 from mdpipe._tune.narration import Voice
@@ -63,6 +64,7 @@ class Tuning:
         self._mappable_bytes = limits.mappable_bytes()
         self._unreported: list[Action] = []  # to the profiler; a peer's sample can act on this pipeline too
         self._judged = 0.0
+        self._priority = Priority()
         self._apply([], self._tuner.start())
         self._set_budget(self.total)
 
@@ -103,6 +105,8 @@ class Tuning:
         if self._window is None or window.duration_s >= self.interval_s / 2:
             self._window = window
         self.share_out(now)
+        pids = (worker.pid for pool in self.dispatcher.pools for worker in pool.workers if worker.pid)
+        self._priority.observe(window, self.total.cores, pids)
         actions, lines = self._ask(lambda: self._tuner.observe(window, self.budget), _NO_CHANGE)
         self._monitor.tuning_cpu_s += time.process_time() - began_s
         self._apply(actions, lines)

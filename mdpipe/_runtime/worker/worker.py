@@ -28,7 +28,6 @@ from mdpipe._shm.mapping import Mappings
 from mdpipe._shm.row_batch import Extent, RowBatch
 from mdpipe._shm.writer import SlotWriter, open_row_batch
 
-NICENESS = 5  # on Linux, a third of the weight of the trainer and the supervisor
 _PROBED_TASKS = 16  # the first so many, and then one in so many
 _PR_SET_PDEATHSIG = 1
 _PR_SET_NAME = 15
@@ -141,9 +140,10 @@ def _refuse_breakpoint(*_: Any, **__: Any) -> None:
 
 
 def prepare_process() -> None:
-    # A worker has a ring's worth of slack and the trainer none, so a burst of work must not take its core.
+    # A worker has a ring's worth of slack and the trainer none, so it must not preempt that as it wakes.
     with contextlib.suppress(OSError):  # a sandbox may forbid it
-        os.nice(NICENESS)
+        if sys.platform == "linux" and os.sched_getscheduler(0) == os.SCHED_OTHER:
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     # A debugger that the user chose, such as a remote one, needs no terminal.
     chosen = os.environ.get("PYTHONBREAKPOINT", "") not in ("", "pdb.set_trace", "ipdb.set_trace")
     if not chosen and sys.breakpointhook is sys.__breakpointhook__:
