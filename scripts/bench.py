@@ -13,7 +13,7 @@ bench.py shuffle     how well sharded files are mixed, and what that fetches and
 bench.py records     MindRecord and TFRecord files beside MindSpore's own readers (docs/records.md)
 bench.py transforms  beside MindSpore's, and a video clip (docs/transforms.md, docs/audio-video.md)
 bench.py pack        best-fit packing beside Grain's (docs/language-models.md)
-bench.py stream      memory and time of a long text stream (docs/language-models.md)
+bench.py stream      memory and time of a long text stream (docs/jobs.md)
 bench.py ray         the Ray back end beside Ray Data (docs/ray.md)
 """
 

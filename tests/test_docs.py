@@ -35,7 +35,9 @@ def script_of(text):
 
 
 def frameworks(script):
-    found = set(re.findall(r"^\s*(?:import|from) [^#\n]*?\b(torch|jax|ray)\b", script, re.MULTILINE))
+    found = set(
+        re.findall(r"^\s*(?:import|from) [^#\n]*?\b(torch|jax|ray|av|soundfile)\b", script, re.MULTILINE)
+    )
     return found | ({"ray"} if ".distribute(" in script else set())
 
 

@@ -2,7 +2,7 @@
 
     python scripts/bench.py stream [--rows 100000] [--rounds 2]
 
-The job of docs/jobs.md runs over files of ROWS documents and of ten times as many, in turn, each time in a
+A mix that is tokenised, shuffled and packed runs over files of ROWS documents and of ten times as many, in turn, each time in a
 new process. It takes as many tokens as the files hold. The text is random letters.
 """
 
