@@ -212,7 +212,7 @@ def get_memory_budget() -> int | None:
 
 
 def set_shuffle_window_bytes(nbytes: int) -> None:
-    """The rows that a file source shuffles together (default 128 MiB), for sources that are made later.
+    """The rows that a file source shuffles together (default 96 MiB), for sources that are made later.
 
     The order depends on it, so every rank needs the same, and so does a resumed job.
     """

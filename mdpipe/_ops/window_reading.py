@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from bisect import bisect_right
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from itertools import chain, pairwise
+from itertools import chain, pairwise, repeat
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -179,6 +180,7 @@ class Window:
         """`first` is the rank's first place, and `wanted` has its rows' addresses."""
         self.start, self.stop, self.first, self.rows = start, stop, first, len(wanted)
         held = sorted((each for each in held if rows_of(each.piece)), key=lambda each: each[:2])
+        self.released = 0  # so many rows from the front are no longer here
         self._wanted = wanted
         self._addresses = np.array([_address(each.queue, each.start) for each in held], np.int64)
         self._splits = np.array([each.split for each in held], np.int64)
@@ -205,6 +207,17 @@ class Window:
         error = self._errors[int(held[good])] if good < len(held) else None
         held, rows = held[: good + 1], (self._first_rows[held] + within)[: good + 1]
         return self._splits[held], rows, (offsets + within)[:good], error
+
+    def release(self, count: int) -> None:
+        """Let go of the first rows, which makes room for the next window. Arrays of small ones stay."""
+        lists = [column for column in self._columns if isinstance(column, list)]
+        if lists and count > self.released:
+            addresses = self._wanted[self.released : count]
+            held = self._addresses.searchsorted(addresses, "right") - 1
+            indices = (self._offsets[held] + addresses - self._addresses[held])[self._offsets[held] >= 0]
+            for column in lists:
+                deque(map(column.__setitem__, indices.tolist(), repeat(None)), 0)
+            self.released = count
 
     def values(self, indices: Ints) -> list[Values]:
         listed = indices.tolist()

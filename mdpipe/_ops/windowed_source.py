@@ -30,7 +30,7 @@ from mdpipe._shm.row_batch import RowBatch
 _SAMPLED_ROWS = 32
 _SAMPLED_SPLITS = 4
 _OBJECT_BYTES = 32
-_PACE = 2  # the next window has all been asked for when half of this one is used
+_PACE = 1.5  # the next window has all been asked for when two thirds of this one are used
 
 
 def _weight(value: Any, depth: int = 0) -> int:
@@ -126,11 +126,14 @@ class _Pass:
         first = start + (place - start) % step
         return Loading(*self._dealt[1:], number, start, first, step, self._reader.reads_in_threads)
 
+    def _has(self, window: Window, place: int) -> bool:
+        return window.first + window.released * self._op.num_shards <= place < window.stop
+
     def window_at(self, place: int) -> Window | None:
         """None if the pass ends before that place."""
         if self.total is not None and place >= self.total:
             return None
-        if self._window is None or not self._window.start <= place < self._window.stop:
+        if self._window is None or not self._has(self._window, place):
             ahead, self._window, self._next = self._next, None, None
             try:
                 if ahead is not None and ahead.start != self._locate(place)[2]:
@@ -218,6 +221,7 @@ class WindowedOp(SplitReaderOp):
             most = max(1, (task.spec.max_bytes - task.nbytes) // current.shape.row_bytes)
             own = places[task.units : task.units + most]
             numbers = (own[own < window.stop] - window.first) // step
+            window.release(int(numbers[0]) - 1)  # a short share repeats its last row
             self._emit_rows(task, window, numbers, padded[task.units :])
             if task.failure is not None:
                 return

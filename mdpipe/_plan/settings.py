@@ -20,7 +20,7 @@ class Settings:
     error_mode: str = "return"
     max_bad_share: float = 0.1
     max_row_bytes: int = 2**31
-    shuffle_window_bytes: int = 2**27
+    shuffle_window_bytes: int = 96 << 20
     stall_warning_s: float = 300
     row_timeout_s: float | None = None
     start_method: str = "spawn"

@@ -5,7 +5,9 @@ from __future__ import annotations
 import contextlib
 import importlib
 from abc import abstractmethod
+from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -18,6 +20,8 @@ from mdpipe._shm.columns import Values
 
 _PIECE_ROWS = 2**14
 _MAP_BATCH_BYTES = 2**26
+_SMALL_GROUP_BYTES, _OPEN_GROUP_BYTES = 2**21, 2**22
+_MOST_FOOTERS, _FOOTERS_BYTES = 256, 2**22
 _END_BYTES = 2**16  # what pyarrow reads first of a footer
 
 
@@ -135,16 +139,17 @@ class ParquetReader(_ArrowFiles):
     """A split is a row group."""
 
     _format = "Parquet"
+    reads_in_threads = True
 
     def __init__(self, files: list[DataFile], columns: Sequence[str] | None) -> None:
-        self._inspected: dict[str, list[int]] = {}
-        self._footer: tuple[str, Any, bool] | None = None  # the last file's path, metadata and use of INT96
+        self._inspected: dict[str, list[tuple[int, int]]] = {}
+        self._footers: dict[str, tuple[Any, bool]] = {}
         super().__init__(files, columns)
-        rows = [count for file in files for count in self._inspected[file.path]]
-        self._rows, self._inspected = np.array(rows, np.int64), {}
+        groups = np.array([each for file in files for each in self._inspected[file.path]], np.int64)
+        (self._rows, self._sizes), self._inspected = groups.reshape(-1, 2).T.copy(), {}
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_footer": None}
+        return vars(self) | {"_footers": {}}
 
     def _inspect(self, file: DataFile) -> tuple[list[str], int]:
         from pyarrow import parquet
@@ -152,7 +157,7 @@ class ParquetReader(_ArrowFiles):
         with _source(file, [_footer(file)]) as source:
             opened = parquet.ParquetFile(source)
         groups = map(opened.metadata.row_group, range(opened.num_row_groups))
-        self._inspected[file.path] = [group.num_rows for group in groups]
+        self._inspected[file.path] = [(group.num_rows, group.total_byte_size) for group in groups]
         return opened.schema_arrow.names, opened.num_row_groups
 
     def prepare(self) -> None:
@@ -161,20 +166,37 @@ class ParquetReader(_ArrowFiles):
     def count(self, split: int) -> int:
         return int(self._rows[split])
 
-    def _read(self, file: DataFile, split: int, skip: int) -> Iterator[list[Values]]:
+    def open_split_bytes(self) -> int:
+        return _OPEN_GROUP_BYTES * bool((self._sizes > _SMALL_GROUP_BYTES).any())
+
+    def read(self, split: int, skip: int) -> Iterator[list[Values]]:
+        """A small row group is closed early, since an open one holds several times its size."""
+        pieces = super().read(split, skip)
+        if self._sizes[split] <= _SMALL_GROUP_BYTES:
+            ahead = deque(islice(pieces, _SMALL_GROUP_BYTES // splits.PIECE_BYTES + 1))
+            while ahead:
+                yield ahead.popleft()
+        yield from pieces
+
+    def _footer_of(self, file: DataFile) -> tuple[Any, bool]:
+        """The file's metadata, and whether a chosen column is INT96. A shuffle has many files open."""
         from pyarrow import parquet
 
-        from mdpipe._readers.arrow_values import without_wrapping
-
-        footer = self._footer
-        if footer is None or footer[0] != file.path:
+        if (footer := self._footers.get(file.path)) is None:
             with _source(file, [_footer(file)]) as source:
                 metadata = parquet.read_metadata(source)
             leaves = map(metadata.schema.column, range(metadata.num_columns))
             int96 = [f"{leaf.path}." for leaf in leaves if leaf.physical_type == "INT96"]
             needed = any(path.startswith(f"{name}.") for path in int96 for name in self.columns)
-            footer = self._footer = (file.path, metadata, needed)
-        _, metadata, has_int96 = footer
+            if len(self._footers) >= min(_MOST_FOOTERS, _FOOTERS_BYTES / (metadata.serialized_size + 1)):
+                self._footers = {}
+            footer = self._footers[file.path] = metadata, needed
+        return footer
+
+    def _read(self, file: DataFile, split: int, skip: int) -> Iterator[list[Values]]:
+        from mdpipe._readers.arrow_values import without_wrapping
+
+        metadata, has_int96 = self._footer_of(file)
         with _source(file, self._chunks(metadata.row_group(split))) as source:
             pieces = _pieces(self._batches(source, metadata, split, "ns"), self.columns, skip)
             if not has_int96:

@@ -114,7 +114,8 @@ def apart(function: Any, *arguments: Any) -> Any:
 def one_epoch(kind: str, files: str) -> list[float]:
     """The mean labels in a batch, the mean share of its commonest, and the peak MB over that before it."""
     before, peak, batches = memory_mb(), 0.0, []
-    with source(kind, files).batch(16).create_dict_iterator(num_epochs=1, output_numpy=True) as rows:
+    data = source(kind, files).map(len, "txt").batch(16)
+    with data.create_dict_iterator(num_epochs=1, output_numpy=True) as rows:
         for step, row in enumerate(rows):
             batches += row["cls"].tolist()
             peak = peak if step % 4 else max(peak, memory_mb())
@@ -181,7 +182,7 @@ def timed(data: ds.Dataset, steps: int, state: Any = None) -> tuple[float, float
 
 
 def speed(folder: Path, chosen: argparse.Namespace) -> str:
-    rows, count = [], chosen.rows * 150
+    rows, count = [], chosen.rows * 50
     for kind in ("txt", "csv", "jsonl", "parquet"):
         files = str(write(folder, kind, 20, count, 400))
         steps, seconds, starts, resumes = len(source(kind, files)) // BATCH, {}, [], []
@@ -246,7 +247,7 @@ def main() -> None:
         prog="bench.py shuffle", description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
     parser.add_argument("parts", nargs="*", help=f"any of {', '.join(PARTS)}; by default all")
-    parser.add_argument("--rows", type=int, default=4000, help="of 110 KB; `speed` takes 150 times as many")
+    parser.add_argument("--rows", type=int, default=4000, help="of 110 KB; `speed` takes 50 times as many")
     parser.add_argument("--shards", type=int, default=10_000, help="for `scale`")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--print", action="store_true", help="write no page")

@@ -139,7 +139,7 @@ def test_one_rank_starts_without_counting_and_reads_one_window():
 @pytest.mark.parametrize(("seeks", "shards"), [(True, 10), (True, 100), (False, 100), (False, 300)])
 @pytest.mark.parametrize("ranks", [2, 8])
 def test_ranks_together_read_the_data_about_once_and_in_long_runs(seeks, shards, ranks):
-    ds.config.set_shuffle_window_bytes(2**27)
+    ds.config.set_shuffle_window_bytes(ds.config.Settings().shuffle_window_bytes)
     reader = Numbers([3000 // shards] * shards, seeks, row_bytes=110_000)
     for rank in range(ranks):
         first_column(ds.from_reader(reader).shard(ranks, rank).batch(100))
@@ -149,7 +149,7 @@ def test_ranks_together_read_the_data_about_once_and_in_long_runs(seeks, shards,
 
 @pytest.mark.parametrize("seeks", [False, True])
 def test_batches_mix_the_labels_of_sorted_shards(seeks):
-    ds.config.set_shuffle_window_bytes(2**27)
+    ds.config.set_shuffle_window_bytes(ds.config.Settings().shuffle_window_bytes)
 
     def labels(shards, ranks=1):
         source = ds.from_reader(Numbers([3000 // shards] * shards, seeks, row_bytes=110_000))

@@ -31,6 +31,7 @@ from mdpipe._shm.writer import SlotWriter, open_row_batch
 _PROBED_TASKS = 16  # the first so many, and then one in so many
 _PR_SET_PDEATHSIG = 1
 _PR_SET_NAME = 15
+_M_ARENA_MAX = -8
 
 
 def die_with(parent: int, name: str) -> None:
@@ -161,6 +162,10 @@ def main(
     plan: Plan, ops: Sequence[Op], spawn: messages.Spawn, fd: int, segment_fd: int, relay: Relay
 ) -> None:
     prepare_process()
+    if plan.stages[spawn.stage].buffer is not None and hasattr(segment.libc, "mallopt"):
+        segment.libc.mallopt(
+            _M_ARENA_MAX, 1
+        )  # or each reading thread's heap keeps the rows that it once held
     channel = open_channel(fd)
     relay.attach(channel)
     host = Host(plan, ops, segment.open_status(segment_fd, spawn.cell))

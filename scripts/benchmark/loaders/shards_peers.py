@@ -63,6 +63,7 @@ def _webdataset(job: Job) -> Any:
 def _litdata(job: Job, cache: str) -> Any:
     import litdata
 
+    litdata.streaming.downloader._OBSTORE_CLIENT_OPTIONS["allow_http"] = True  # for the store on loopback
     # Its disk cache holds a part of the data, so that later epochs are remote too.
     options = {"endpoint_url": os.environ["AWS_ENDPOINT_URL"]}
     data = litdata.StreamingDataset(
