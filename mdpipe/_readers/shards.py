@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import importlib
+import io
 import itertools
 import marshal
 from array import array
 from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from mdpipe._plan.errors import Fatal
-from mdpipe._readers import samples, splits, tar
+from mdpipe._readers import samples, splits, tar, tar_bulk
 from mdpipe._readers.contract import Unreadable
 from mdpipe._readers.files import DataFile, read_ranges
 from mdpipe._readers.index import Index
@@ -24,6 +26,7 @@ from mdpipe._shm.columns import Values
 RANGE_BYTES = 2**22  # of a request, when a remote shard is read onward
 # The ends of compressed shards' names, and what a decompressor holds at its usual setting.
 PACKINGS = {".gz": 2**18, ".tgz": 2**18, ".bz2": 2**22, ".zst": 2**22, ".xz": 2**23}
+_SMALL_ROW_BYTES = 2**14
 _GROUPED = -1
 
 Piece = list[Values] | Unreadable
@@ -130,7 +133,32 @@ class Shards(FileSplits):
         return max(map(self._packing, range(self.num_splits)))
 
     def read(self, split: int, skip: int) -> Iterator[Piece]:
-        return self._grouped(split, self.samples(split, skip))
+        if skip or not self.has_small_rows or not self.can_seek(split):
+            return self._grouped(split, self.samples(split, skip))
+        return self._in_bulk(split)
+
+    @property
+    def has_small_rows(self) -> bool:
+        return self._row_bytes < _SMALL_ROW_BYTES
+
+    def _in_bulk(self, split: int) -> Iterator[Piece]:
+        """Stored rows for as long as the headers are usual, and then parsed ones."""
+        file, bounds, data = self._files[split], array("q", [0]), b""
+        with samples.explained(file), file.open() as stream:
+            while ends := tar_bulk.sample_ends(data := data + stream.read(splits.PIECE_BYTES // 4)):
+                file.check()
+                starts = [0, *ends[:-1]]
+                yield [[data[low:high] for low, high in zip(starts, ends)], np.add(starts, bounds[-1])]
+                bounds.extend(np.add(ends, bounds[-1]).tolist())
+                data = data[ends[-1] :]
+            if len(bounds) > 1:
+                rest: Any = io.BytesIO(data) if stream.tell() == file.size else stream
+                stream.seek(bounds[-1])
+                yield from self._grouped(
+                    split, self._noted(split, tar.members(rest, bounds[-1]), bounds, False)
+                )
+                return
+        yield from self._grouped(split, self.samples(split, 0))
 
     def read_between(self, split: int, start: int, stop: int) -> Iterator[Piece]:
         if (bounds := self.index.bounds_if_any(split)) is None:
@@ -164,13 +192,17 @@ class Shards(FileSplits):
             yield from self._within(split, bounds)
 
     def _from_start(self, split: int) -> Iterator[Sample]:
+        with samples.opened(self._files[split], tar.MAX_MEMBER_BYTES) as (members, compressed):
+            yield from self._noted(split, members, array("q", [0]), compressed)
+
+    def _noted(
+        self, split: int, members: Iterable[tar.Member], bounds: array[int], compressed: bool
+    ) -> Iterator[Sample]:
         """A shard that is read to its end has been indexed on the way."""
-        file, bounds = self._files[split], array("q", [0])
-        with samples.opened(file, tar.MAX_MEMBER_BYTES) as (members, compressed):
-            for sample in samples_of(members):
-                bounds.append(sample.end)
-                yield sample
-        file.check()
+        for sample in samples_of(members):
+            bounds.append(sample.end)
+            yield sample
+        (file := self._files[split]).check()
         self.index.keep(split, samples.index_entry(file, bounds, compressed))
 
     def _within(self, split: int, bounds: Bounds) -> Iterator[Sample]:

@@ -20,7 +20,7 @@ _REGULAR = frozenset(b"0\x007")
 _WITHOUT_DATA = frozenset(b"123456")  # links, devices, folders and pipes, whatever size they state
 _EXTENSIONS = frozenset(b"xXL")  # pax records, as POSIX and as Solaris mark them, and GNU's long name
 _LONG_NAME, _SPARSE = b"LS"
-_MATTERS = re.compile(rb" (?:path=|size=|GNU\.sparse)").search
+PAX_MATTERS = re.compile(rb" (?:path=|size=|GNU\.sparse)").search
 _ADLER_MODULUS = 65521
 
 Member = tuple[bytes, bytes | None, int]
@@ -113,7 +113,7 @@ def members(
             text = text[:length]
             if kind == _LONG_NAME:
                 extended[b"path"] = text.partition(b"\0")[0]
-            elif _MATTERS(text):  # Most hold only times.
+            elif PAX_MATTERS(text):  # Most hold only times.
                 extended |= _pax(text, start)
             continue
         name = header[:100].partition(b"\0")[0]

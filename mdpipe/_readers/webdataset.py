@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from mdpipe._readers import samples, saved, splits, tar
+from mdpipe._readers import samples, saved, splits, tar, tar_bulk
 from mdpipe._readers.contract import Unreadable
 from mdpipe._readers.fields import decoder_of
 from mdpipe._readers.files import DataFile
@@ -24,6 +24,7 @@ from mdpipe._shm.columns import Values
 URL = "__url__"
 _SAMPLED_ROWS = _SAMPLED_FILES = 16
 _SAMPLED_BYTES = 2**19
+_LEAST_FOR_BULK = 16
 
 Fields = dict[str, tuple[str, ...]]
 """For each column, the fields that may hold it. The first that a sample has is taken."""
@@ -79,7 +80,7 @@ def _chosen_fields(columns: Sequence[str], known: Fields) -> Fields:
     return chosen
 
 
-def _transposed(rows: list[list[Any]]) -> list[Values]:
+def _transposed(rows: Sequence[Sequence[Any]]) -> list[Values]:
     return list(map(list, zip(*rows)))
 
 
@@ -102,8 +103,30 @@ class WebDatasetReader(Shards):
         return self._unparsed
 
     def parse_rows(self, piece: list[Values], splits: NDArray[np.int64]) -> list[Values]:
-        rows = zip(splits.tolist(), piece[0], map(int, piece[1]))
-        return _transposed([self._row(self._files[row[0]], self.sample(*row)) for row in rows])
+        stored, offsets = list(piece[0]), np.asarray(piece[1])
+        is_raw = offsets >= 0
+        columns = self._in_bulk_columns(list(itertools.compress(stored, is_raw.tolist())))
+        if columns is not None and is_raw.all():
+            return columns
+        ready = zip(*columns or ())
+        rows = zip(splits.tolist(), stored, offsets.tolist())
+        return _transposed(
+            [
+                next(ready) if columns and row[2] >= 0 else self._row(self._files[row[0]], self.sample(*row))
+                for row in rows
+            ]
+        )
+
+    def _in_bulk_columns(self, stored: list[bytes]) -> list[Values] | None:
+        """None if the rows must be taken one at a time. A bad one raises, and is then found that way."""
+        suits = len(stored) >= _LEAST_FOR_BULK and self.has_small_rows and not self._wants_url
+        if not suits or (found := tar_bulk.alike(stored)) is None:
+            return None
+        contents = found[1] | {KEY: found[0]}
+        chosen = [next((pair for pair in choices if pair[0] in contents), None) for choices in self._decoders]
+        if not all(chosen) or KEY in found[1]:
+            return None
+        return [list(map(decode, contents[field])) for field, decode in filter(None, chosen)]
 
     def read(self, split: int, skip: int) -> Iterator[Piece]:
         return self._decoded(split, self.samples(split, skip))

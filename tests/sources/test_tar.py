@@ -1,17 +1,19 @@
 """The tar parser, beside `tarfile` and under damage."""
 
+import contextlib
 import gzip
 import io
 import random
 import tarfile
 
+import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from reading import split_rows
 from shard_files import numbered, special, tar_bytes
 
-from mdpipe._readers import tar
+from mdpipe._readers import tar, tar_bulk
 from mdpipe._readers.files import DataFile
 from mdpipe._readers.webdataset import WebDatasetReader
 
@@ -137,3 +139,57 @@ def test_a_fuzzed_shard_gives_rows_or_an_error_that_names_it(tmp_path, packed):
         if packed:
             assert [row[0] for row in rows[:4]] == [0, 1, 2, 3]
     assert outcomes == {"read", "refused"}
+
+
+def both_ways(path):
+    """The rows of a shard up to any error, and its error: a sample at a time, and as a shuffle reads them."""
+    reader, found = WebDatasetReader([DataFile.at(str(path))], ["__key__", "cls", "bin"]), []
+
+    def parsed_in_bulk():
+        for piece in reader.unparsed().read(0, 0):
+            try:
+                yield reader.parse_rows(piece, np.zeros(len(piece[0]), int))
+            except ValueError:
+                for row in zip(*piece):
+                    with contextlib.suppress(ValueError):
+                        yield reader.parse_rows([[value] for value in row], np.zeros(1, int))
+
+    for pieces in (reader.read(0, 0), parsed_in_bulk()):
+        rows, error = [], None
+        try:
+            for piece in pieces:
+                rows += zip(*piece) if isinstance(piece, list) else ()
+        except ValueError as raised:
+            error = str(raised)
+        found.append((rows, error))
+    return found
+
+
+ODD = [
+    [],
+    [special("a.folder", tarfile.DIRTYPE), ("README", b"x"), ("d/._00.cls", b"x")],
+    [("__meta__/a.cls", b"1")],
+    [("x" * 120 + ".cls", b"1"), ("x" * 120 + ".bin", b"")],
+    [("é.d/UP.CLS", b"1"), ("é.d/UP.Bin", tar_bytes([("inner.cls", b"2")]))],
+    [("twice.cls", b"1"), ("twice.CLS", b"2"), ("twice.bin", b"")],
+    [("lacks.cls", b"1"), ("word.cls", b"one"), ("word.bin", b"")],
+    [("large.bin", bytes(300_000)), ("large.cls", b"3")],
+    [special("link.cls", tarfile.SYMTYPE, linkname="a")],
+]
+
+
+@pytest.mark.parametrize("format", FORMATS[1:])
+@pytest.mark.parametrize("odd", range(len(ODD)))
+def test_small_samples_are_read_in_bulk_as_they_are_singly(tmp_path, monkeypatch, format, odd):
+    data = tar_bytes([*numbered(range(250)), *ODD[odd], *numbered(range(250, 300))], format)
+    results, alike = [], tar_bulk.alike
+    monkeypatch.setattr(tar_bulk, "alike", lambda rows: results.append(alike(rows)) or results[-1])
+    (path := tmp_path / "a.tar").write_bytes(data)
+    singly, in_bulk = both_ways(path)
+    assert singly == in_bulk and len(singly[0]) >= 300 and any(results)
+    chance = random.Random(odd)
+    for _ in range(6):
+        at = 512 * chance.randrange(200, len(data) // 512) + chance.choice([0, 3, 130, 150, 156, 258])
+        path.write_bytes(chance.choice([data[:at], data[:at] + b"\1" + data[at + 1 :]]))
+        singly, in_bulk = both_ways(path)
+        assert singly == in_bulk
