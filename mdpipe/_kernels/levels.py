@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
 import numpy as np
@@ -32,9 +32,13 @@ def _merged(planes: list[Array]) -> Array:
 
 
 def _stretched(plane: Array, low: float, high: float) -> Array:
-    if high <= low:
-        return plane
-    return _look_up(plane, np.rint((_LEVELS - low) * (255 / (high - low))).clip(0, 255).astype(U8))
+    return plane if high <= low else _look_up(plane, _stretched_bytes(low, high))
+
+
+@lru_cache(maxsize=4096)
+def _stretched_bytes(low: float, high: float) -> Array:
+    table: Array = np.rint((_LEVELS - low) * (255 / (high - low))).clip(0, 255).astype(U8)
+    return table
 
 
 def stretch(image: Array) -> Array:
@@ -56,9 +60,14 @@ def posterize(image: Array, bits: float) -> Array:
 
 def solarize(image: Array, low: float, high: float = 255) -> Array:
     """Invert the levels from `low` to `high`."""
-    values = _BYTES if image.dtype == U8 else image
-    changed = np.where((values >= low) & (values <= high), invert(values), values)
-    return _look_up(image, changed) if image.dtype == U8 else changed
+    if image.dtype == U8:
+        return _look_up(image, _solarized_bytes(low, high))
+    return np.where((image >= low) & (image <= high), invert(image), image)
+
+
+@lru_cache(maxsize=1024)
+def _solarized_bytes(low: float, high: float) -> Array:
+    return np.where((low <= _LEVELS) & (high >= _LEVELS), ~_BYTES, _BYTES)
 
 
 def _whole_number(u: float, bounds: tuple[float, float]) -> float:

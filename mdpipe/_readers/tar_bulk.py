@@ -16,6 +16,7 @@ Ints = NDArray[np.int64]
 
 _MAGIC = int.from_bytes(b"usta", "little")
 _NAME_BYTES = 100
+_EVEN_BYTES = np.uint64(0x00FF00FF00FF00FF)
 
 
 class Members(NamedTuple):
@@ -34,6 +35,14 @@ def _octal(digits: NDArray[np.uint8]) -> Ints:
     return np.where((values < 8).all(axis=1), values @ 8 ** np.arange(digits.shape[1])[::-1], -1)
 
 
+def _checksums(headers: NDArray[np.uint8]) -> Ints:
+    """The sum of each header's bytes, with its own field as spaces. Four lanes of 16 bits add at once."""
+    words = headers.view(np.uint64)
+    lanes = ((words & _EVEN_BYTES) + (words >> np.uint64(8) & _EVEN_BYTES)) @ np.ones(64, np.uint64)
+    sums: Ints = lanes.view(np.uint16).reshape(-1, 4) @ np.ones(4, np.int64)
+    return sums - headers[:, 148:156] @ np.ones(8, np.int64) + 8 * ord(" ")
+
+
 def _texts(rows: NDArray[np.uint8]) -> NDArray[np.bytes_]:
     return np.ascontiguousarray(rows).view(f"S{rows.shape[1]}")[:, 0]
 
@@ -45,7 +54,7 @@ def members(data: bytes) -> Members | None:
     headers = blocks[places]
     sizes, kinds = _octal(headers[:, 124:135]), headers[:, 156]
     nexts = places + 1 + -(-sizes // BLOCK_BYTES)
-    sums = headers.sum(axis=1, dtype=np.uint32) - headers[:, 148:156].sum(axis=1, dtype=np.uint32) + 256
+    sums = _checksums(headers)
     is_file, is_pax = kinds == ord("0"), (kinds == ord("x")) & (sizes > 0) & (sizes <= BLOCK_BYTES)
     is_usual = (places == np.append(0, nexts[:-1])) & (nexts <= len(blocks)) & (sizes >= 0)
     is_usual &= (_octal(headers[:, 148:154]) == sums) & ~headers[:, [135, 154, 345]].any(axis=1)

@@ -6,7 +6,7 @@ import io
 from array import array
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property, partial
-from itertools import islice
+from itertools import islice, pairwise
 from typing import Any
 
 import numpy as np
@@ -122,9 +122,11 @@ class TFRecordFrames(FileSplits):
 
     def read_between(self, split: int, start: int, stop: int) -> Iterator[list[Values]]:
         file, bounds = self._files[split], self.index.bounds(split)[start : stop + 1].tolist()
-        data = io.BytesIO(file.read(bounds[0], bounds[-1]))
+        data = file.read(bounds[0], bounds[-1])
+        found = [(end, data[begin - bounds[0] : end - bounds[0]]) for begin, end in pairwise(bounds)]
         try:
-            found = list(framing.records(data, file, bounds[0], ""))
+            if any(framing.length_in(record[:HEAD]) != len(record) - HEAD - TAIL for _, record in found):
+                found = list(framing.records(io.BytesIO(data), file, bounds[0], ""))  # which names the fault
             if [end for end, _ in found] != bounds[1:]:
                 raise ValueError(f"{self.place(split, bounds[0])}, or one soon after, has another length")
         except ValueError as error:

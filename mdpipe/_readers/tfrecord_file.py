@@ -44,7 +44,11 @@ def length_in(head: bytes) -> int | None:
 def are_sound(records: list[bytes]) -> NDArray[np.bool_]:
     """Whether each record's payload passes its check."""
     crc = google_crc32c.value
-    found = np.array([crc(record[HEAD:-TAIL]) for record in records], np.uint64)
+    # The library takes no memoryview, and a slice of a large record would be a copy.
+    whole = (
+        record if len(record) < _BUFFER_BYTES // 8 else np.frombuffer(record, np.uint8) for record in records
+    )
+    found = np.array([crc(each[HEAD:-TAIL]) for each in whole], np.uint64)
     sound: NDArray[np.bool_] = masked(found) == np.frombuffer(b"".join([r[-TAIL:] for r in records]), "<u4")
     return sound
 

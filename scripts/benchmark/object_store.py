@@ -21,7 +21,7 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from email.utils import formatdate
 from typing import Any, NamedTuple
 from urllib.parse import parse_qsl, quote, unquote, urlsplit
@@ -58,6 +58,13 @@ class Answer(NamedTuple):
     status: int
     headers: dict[str, str]
     body: bytes | tuple[str, int, int] = b""  # or a file, a start and a length
+
+
+def _wait_while(condition: Callable[[], object]) -> None:
+    """Not for ever, since a request may have been made to stall."""
+    deadline = time.monotonic() + 3
+    while condition() and time.monotonic() < deadline:
+        time.sleep(0.002)
 
 
 def _error(status: int, code: str = "", **headers: str) -> Answer:
@@ -190,6 +197,7 @@ class _Server(socketserver.ThreadingTCPServer):
             super().handle_error(request, client_address)
 
     def control(self, target: str) -> Answer:
+        _wait_while(lambda: target == "/-/usage" and self.in_flight)  # bytes are counted as they are sent
         with self.lock:
             if target != "/-/usage":
                 self.settings.update(json.loads(unquote(target.removeprefix("/-/set/"))))
@@ -296,6 +304,9 @@ class Store(NamedTuple):
         self._ask("set/" + quote(json.dumps(settings)))
 
     def usage(self) -> Usage:
+        """Since the last call. A read ahead that this process has given up on must not count in the next."""
+        fetching = sys.modules.get("mdpipe._readers.remote.overlap")
+        _wait_while(lambda: fetching and fetching.threads._busy)
         return Usage(*self._ask("usage"))
 
     def _ask(self, what: str) -> Any:

@@ -38,6 +38,7 @@ def main(library: str) -> None:
     ds.config.set_num_parallel_workers(1)
     if library == "mdpipe":
         ds.config.set_debug_mode(True)  # the same ops, in this process, whose CPU time is read
+        ds.config._set(chunk_units=64)  # as in a pool; debug mode would take a row at a time
 
     def drain(data: object) -> float:
         return cpu_s(lambda: sum(1 for _ in data.create_tuple_iterator(num_epochs=1, output_numpy=True)))
