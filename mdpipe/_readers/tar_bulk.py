@@ -98,7 +98,8 @@ def alike(rows: list[bytes]) -> tuple[list[bytes], dict[str, list[bytes]]] | Non
     data = b"".join(rows)
     if (found := members(data)) is None or len(found.keys) % len(rows):
         return None
-    keys, fields, starts, sizes, ends = (each.reshape(len(rows), -1) for each in found)
+    tables: list[NDArray[Any]] = [each.reshape(len(rows), -1) for each in found]
+    keys, fields, starts, sizes, ends = tables
     names = [name.decode("utf-8", "surrogateescape").lower() for name in fields[0].tolist()]
     if len(set(names)) < len(names) or (fields != fields[0]).any() or (keys != keys[:, :1]).any():
         return None

@@ -2,8 +2,8 @@
 
     python scripts/bench.py stream [--rows 100000] [--rounds 2]
 
-A mix that is tokenised, shuffled and packed runs over files of ROWS documents and of ten times as many, in turn, each time in a
-new process. It takes as many tokens as the files hold. The text is random letters.
+A mix that is tokenised, shuffled and packed runs over files of ROWS documents and of ten times as many, in
+turn, each time in a new process. It takes as many tokens as the files hold. The text is random letters.
 """
 
 from __future__ import annotations
