@@ -29,7 +29,6 @@ PARTS = ("jpeg", "small", "resume")
 LATENCY_S = 0.02
 SHARDS = f"{{000..{shard_data.JPEG_SHARDS - 1:03}}}.tar"
 OURS, PEERS = Loader("", "shards_mdpipe", "mdpipe"), Loader("", "shards_peers", "shards")
-_WARM_S = 1.0
 
 
 @dataclass
@@ -38,6 +37,7 @@ class Entry:
     loader: Loader
     url: str
     ops: str = ""
+    warm_s: float = 1.0
     setting: str = "default"
     rates: list[float] = field(default_factory=list)
     cpu_us: list[float] = field(default_factory=list)
@@ -51,7 +51,7 @@ def _start(entry: Entry, contestant: Contestant, pipeline: str, seconds: float) 
     def begin(setting: str) -> None:
         entry.setting = setting
         contestant.open(Job(pipeline, entry.url, setting + entry.ops))
-        contestant.consume(_WARM_S)
+        contestant.consume(entry.warm_s)
 
     def trial(setting: str) -> float:
         begin(setting)
@@ -103,7 +103,8 @@ def jpeg(folder: Path, store: object_store.Store, chosen: argparse.Namespace) ->
         Entry("mdpipe, local disk", OURS, f"{folder}/jpeg/{SHARDS}"),
         Entry("webdataset, `http://`, simplejpeg and OpenCV", PEERS, web),
         Entry("webdataset, `http://`, Pillow and torchvision", PEERS, web, BUILT_IN),
-        Entry("LitData, `s3://`, its own format, simplejpeg and OpenCV", PEERS, "s3://litdata"),
+        # It begins by filling its disk cache, which takes the cores for some seconds.
+        Entry("LitData, `s3://`, its own format, simplejpeg and OpenCV", PEERS, "s3://litdata", warm_s=12),
     ]
     return race(entries, "jpeg", chosen.seconds, chosen)
 
