@@ -16,6 +16,7 @@ ALONE = ("test_autotune_live.py", "test_overlap_live.py", "test_one_account.py",
 LONG = (
     "test_autotune_live.py", "test_chaos.py", "test_demo.py", "test_demo_download.py", "test_level_memory.py",
     "test_memory_budget.py", "test_profiler_recording.py", "test_state_at_any_moment.py",
+    "test_host_limits.py", "test_cache_folder.py",
 )  # fmt: skip
 # These hold the longest files. One that started late would keep a worker busy after the others had ended.
 FIRST = ("demo", "frameworks", "faults", "ranks")

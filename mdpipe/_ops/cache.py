@@ -33,7 +33,8 @@ from mdpipe._store.held_files import HeldFiles, hash_of, stamp_of
 from mdpipe._store.rows import Ids, RowStore
 
 _DECODERS = ("mdpipe", "numpy", "pyarrow", "cv2", "PIL", "soundfile", "av")  # built-in ops import them late
-_CHEAP_S = 0.002
+# In debug mode the ops are hashed again after each task, for as long as that is cheap or has not cost much.
+_CHEAP_S, _PATIENCE_S = 0.002, 1.0
 
 logger = logging.getLogger("mdpipe")
 
@@ -78,7 +79,7 @@ class Cache:
         self.epoch = -1
         self.started: set[int] = set()  # stages, in this process
         self._fingerprint = self._name = ""
-        self._hash_s, self._settled = 0.0, False
+        self._has_fingerprint, self._dear_s = True, 0.0
         self._said: set[str] = set()
 
     def ids(self, keys: NDArray[np.uint64]) -> Ids:
@@ -123,17 +124,17 @@ class Cache:
 
     def open(self) -> None:
         """Take the fingerprint of the ops as they are now. The workers that fork later share the result."""
-        files, began = None if self.folder is None else HeldFiles(), time.monotonic()
+        files = None if self.folder is None else HeldFiles()
         try:
             found = self._hash(files)
             if found != self.identity.latest:
                 self.identity.fingerprint = self.identity.latest = found
-            self._fingerprint, self._hash_s = self.identity.fingerprint, time.monotonic() - began
+            self._fingerprint, self._has_fingerprint = self.identity.fingerprint, True
         except CannotFingerprint as error:
-            self._fingerprint, self._hash_s, files = secrets.token_hex(32), float("inf"), None
+            self._fingerprint, self._has_fingerprint, files = secrets.token_hex(32), False, None
             where = "in memory, and not in the folder" if self.folder else "only until the workers restart"
             self.say(f"{error}, which has no fingerprint. So cache() keeps its rows {where}")
-        self._files, self._store, self._name, self._settled = files, None, "", False
+        self._files, self._store, self._name, self._dear_s = files, None, "", 0.0
         if files is None:
             self._store = RowStore(self.memory, int(self.firsts[-1]), hash_of(self._fingerprint))
             with contextlib.suppress(OSError):
@@ -144,7 +145,7 @@ class Cache:
         self.claims = None if files is None else Claims()
 
     def begin_task(self, epoch: int, is_debug: bool) -> RowStore:
-        if not self._fingerprint or (is_debug and epoch != self.epoch and self._hash_s != float("inf")):
+        if not self._fingerprint or (is_debug and epoch != self.epoch and self._has_fingerprint):
             self.open()
         self.epoch = epoch
         if self._files is not None and (name := f"{self._fingerprint} {self._files.total()}") != self._name:
@@ -168,11 +169,11 @@ class Cache:
             if self._files is not None and runs_user_code:
                 stack.enter_context(self._files.watching())
             yield
-        if is_debug and runs_user_code and self._hash_s < (_CHEAP_S if self._settled else float("inf")):
+        if is_debug and runs_user_code and self._has_fingerprint and self._dear_s < _PATIENCE_S:
             began = time.thread_time()
             with contextlib.suppress(CannotFingerprint):
                 self.identity.latest = self._hash(None)
-            self._hash_s, self._settled = time.thread_time() - began, True
+            self._dear_s = max(0.0, self._dear_s + time.thread_time() - began - _CHEAP_S)
 
     def report(self, store: RowStore) -> None:
         """Say why rows were not kept."""
