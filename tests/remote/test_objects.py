@@ -209,10 +209,11 @@ def test_a_bucket_in_another_region_is_found(bucket):
 def test_a_wrong_key_is_refused_and_not_shown(bucket):
     only(bucket, "s3")
     bucket.put("a.bin")
+    secret = "wrong-secret"  # not on the line of the call, which the traceback quotes
     for name in ("a.bin", "*.bin"):
         with pytest.raises(PermissionError, match=f"{bucket.url}.* was refused") as caught:
-            bucket.files(name, secret="wrong-secret")
-        assert "wrong-secret" not in "".join(traceback.format_exception(caught.value))
+            bucket.files(name, secret=secret)
+        assert secret not in "".join(traceback.format_exception(caught.value))
 
 
 def test_credentials_come_from_the_environment_and_are_read_again_when_refused(bucket, monkeypatch):

@@ -125,8 +125,10 @@ class _Bucket(Store):
                     handles.pop(oldest, None)
             try:
                 data = handle.read_at(stop - start, start)
-            except Exception:
+            except Exception as error:
                 handles.pop((key, known), None)  # The next attempt opens it again, and sees any change.
+                if isinstance(error, FileNotFoundError):  # Google says so of a generation that was replaced.
+                    self._compare(key, known, self._open(client, key)[1])
                 raise
             self._confirm(client, key, known)
             return bytes(data)
@@ -195,10 +197,19 @@ class S3Store(_Bucket):
     def _confirm(self, client: Any, key: str, known: Stat) -> None:
         self._compare(key, known, self._open(client, key)[1])  # pyarrow can send no If-Match.
 
+    def _follow_region(self) -> None:
+        """pyarrow names the right region only in the error of a request about the bucket itself."""
+        try:
+            with self._client() as (client, _):
+                client.get_file_info(self.key.partition("/")[0])
+        except OSError as error:
+            if moved := re.search(r"the bucket is located in '([\w-]+)'", str(error)):
+                self._settings["region"] = moved[1]
+
     def _fault(self, error: Exception) -> Fault:
         text = str(error).rpartition("AWS Error ")[2]
-        if moved := re.search(r"the bucket is located in '([\w-]+)'", text):
-            self._settings["region"] = moved[1]
+        if text.startswith("UNKNOWN (HTTP status 301"):
+            self._follow_region()
             return Fault.REFUSED
         if isinstance(error, FileNotFoundError) or re.match(
             "NO_SUCH_|RESOURCE_NOT_FOUND|Not a regular", text
@@ -245,12 +256,23 @@ class GoogleStore(_Bucket):
             settings["scheme"], settings["endpoint_override"] = settings["endpoint_override"].split("://")
         return fs.GcsFileSystem(retry_time_limit=datetime.timedelta(seconds=3), **settings)
 
+    def _list(self, key: str, deep: bool) -> Listing:
+        """pyarrow lists one level without the folders that have no marker object, so ask for all levels."""
+        whole = super()._list(key, True)
+        if deep:
+            return whole
+        folders = {name.partition("/")[0] for name in whole.folders}
+        folders |= {name.partition("/")[0] for name in whole.files if "/" in name}
+        return Listing(list(folders), {name: stat for name, stat in whole.files.items() if "/" not in name})
+
     def _keep(self, handle: Any) -> None:
         handle.seek(handle.size() - 1)  # Opening began a download of the whole object, which this ends.
 
     def _fault(self, error: Exception) -> Fault:
         text = str(error)
-        if isinstance(error, FileNotFoundError) or "NOT_FOUND" in text or "Cannot open directory" in text:
+        if isinstance(error, FileNotFoundError) or re.search(
+            "NOT_FOUND|No such file|Cannot open directory|Cannot use file .* as a directory", text
+        ):
             return Fault.MISSING
         if re.search(r"CURL error \[(5|6|7|28|35|60)\]|OAuth2", text):
             return Fault.UNREACHABLE
