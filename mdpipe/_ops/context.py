@@ -380,7 +380,9 @@ class TaskContext:
             joinable = small
         try:
             return [run[0] if len(run) == 1 else merge(run, np.empty) for run in runs]
-        except objects.CannotLoad:  # the op will meet it again, on its own row
+        except self.host.passes:
+            raise
+        except (objects.CannotLoad, KeyboardInterrupt):  # the op will meet it again, on its own row
             return row_batches
 
 
