@@ -1,6 +1,7 @@
 import gc
 import os
 import signal
+import sys
 
 import pytest
 import running
@@ -57,6 +58,13 @@ def backend(request):
     """Runs a test on each back end."""
     ds.config.set_debug_mode(request.param == "inline")
     return request.param
+
+
+@pytest.fixture
+def plain_trainer():
+    """For budgets so small that a snapshot of the frameworks which other tests import would fill them."""
+    if "torch" in sys.modules:
+        pytest.skip("torch is loaded; run this file by itself")
 
 
 @pytest.fixture

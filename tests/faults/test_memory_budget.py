@@ -6,6 +6,7 @@ import re
 import signal
 import threading
 import time
+from pathlib import Path
 
 import numpy as np
 import psutil
@@ -33,10 +34,13 @@ def note_other_processes():
 
 def held_bytes():
     """The PSS of every process that the test began, with each ring page counted once, mapped or not."""
-    total, rings = 0, {}
-    for child in set(psutil.Process().children(recursive=True)) - others:
-        with contextlib.suppress(OSError), open(f"/proc/{child.pid}/smaps_rollup") as file:
-            sizes = dict(re.findall(r"^(Pss\w*): +(\d+)", file.read(), re.MULTILINE))
+    total, rings, trainer = 0, {}, psutil.Process()
+    for child in set(trainer.children(recursive=True)) - others:
+        with contextlib.suppress(OSError, psutil.Error):
+            if child.cmdline() == trainer.cmdline():  # between vfork and exec it shows the trainer's memory
+                continue
+            rollup = Path(f"/proc/{child.pid}/smaps_rollup").read_text()
+            sizes = dict(re.findall(r"^(Pss\w*): +(\d+)", rollup, re.MULTILINE))
             total += 1024 * (int(sizes.get("Pss", 0)) - int(sizes.get("Pss_Shmem", 0)))
     for path, status in open_files(os.getpid()).items():
         with contextlib.suppress(OSError):
@@ -167,6 +171,7 @@ def test_a_row_that_kills_a_shared_process_is_the_one_blamed():
         first_column(branches[0].concat(branches[1:]))
 
 
+@pytest.mark.usefixtures("plain_trainer")
 @pytest.mark.parametrize("count", [3, pytest.param(16, marks=slow)])
 def test_idle_pipelines_give_way_and_go_on_where_they_were(count, caplog):
     budget = (200 if count == 16 else 128) * MIB

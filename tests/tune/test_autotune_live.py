@@ -210,6 +210,7 @@ def test_ray_45331_a_validation_run_leaves_the_training_pools_alone():
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("plain_trainer")
 def test_an_idle_validation_pipeline_gives_way():
     ds.config._set(chunk_units=4)  # so that the validation pipeline surely fits while it is alone
     ds.config.set_memory_budget(128 * MIB)
