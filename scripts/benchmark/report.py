@@ -123,6 +123,7 @@ def _spelled(setting: str) -> str:
     names = {
         "auto": "own tuner",
         "1 threads": "1 thread",
+        "1 processes": "1 process",
         "0 threads": "no workers",
         "0 processes": "no workers",
     }
