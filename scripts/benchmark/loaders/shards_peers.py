@@ -64,11 +64,9 @@ def _litdata(job: Job, cache: str) -> Any:
     import litdata
 
     litdata.streaming.downloader._OBSTORE_CLIENT_OPTIONS["allow_http"] = True  # for the store on loopback
-    # Its disk cache holds a part of the data, so that later epochs are remote too.
+    # Its disk cache has the default size, and so holds all the data. With 1 GB, eight workers stall.
     options = {"endpoint_url": os.environ["AWS_ENDPOINT_URL"]}
-    data = litdata.StreamingDataset(
-        job.folder, cache, shuffle=True, max_cache_size="1GB", storage_options=options
-    )
+    data = litdata.StreamingDataset(job.folder, cache, shuffle=True, storage_options=options)
     return litdata.StreamingDataLoader(
         data, batch_size=BATCH_SIZE, num_workers=job.workers, collate_fn=_images, drop_last=True
     )
