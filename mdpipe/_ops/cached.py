@@ -46,7 +46,11 @@ def _size(value: Any) -> int:
 
 class CachedOp(Op):
     def __init__(self, cache: Cache, place: int, claims: bool) -> None:
-        """`place` is the op's in the cache's chain. One op `claims` the rows that this job will make."""
+        """`place` is the op's in the cache's chain.
+
+        One op `claims` the rows that this job will make. Those after it do so again, since another job takes
+        over a row that waits too long between them.
+        """
         self.op: Op = cache.chain[place].op
         self.worker_init, self.tolerates_connections = self.op.worker_init, self.op.tolerates_connections
         self._cache = cache

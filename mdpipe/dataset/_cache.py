@@ -211,7 +211,7 @@ def applied(root: Node, plan: Plan, ops: list[Any]) -> tuple[Plan, list[Any]]:
         request.size = int(cache.firsts[-1])
         for place, link in enumerate(chain):
             if link.stage >= 0:
-                ops[link.stage] = CachedOp(cache, place, place == claimer)
+                ops[link.stage] = CachedOp(cache, place, claimer is not None and place >= claimer)
         stores.append(memory)
     return replace(plan, stores=(*plan.stores, *stores)), ops
 

@@ -41,13 +41,13 @@ class Tokeniser:
 
 ds.config.set_debug_mode(debug)
 ds.config.set_seed(int(sys.argv[2]))
-data = ds.NumpySlicesDataset(np.arange(rows) + {first}, "x").map(Tokeniser()).cache("kept")
+data = ds.NumpySlicesDataset(np.arange(rows) + {first}, "x").map(Tokeniser(){options}).cache("kept")
 with data.create_tuple_iterator(num_epochs=1, output_numpy=True) as found:
     print("ready", flush=True)
     sys.stdin.readline()
     print(sum(int(x[0]) for (x,) in found))
 """
-USUAL = {"offset": 0, "scale": 1, "sign": "+", "first": 0}
+USUAL = {"offset": 0, "scale": 1, "sign": "+", "first": 0, "options": ""}
 
 
 class Jobs:
@@ -124,8 +124,13 @@ def test_a_change_never_gets_old_rows(jobs, name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seeds", [(0, 0, 0, 0), (0, 1, 2, 3)], ids=["one order", "four orders"])
-def test_four_jobs_compute_each_row_about_once(jobs, seeds):
+@pytest.mark.parametrize(
+    ("seeds", "start_s"),
+    [((0, 0, 0, 0), 0), ((0, 0, 0, 0), 1), ((0, 1, 2, 3), 0)],
+    ids=["one order", "slow to start", "four orders"],
+)
+def test_four_jobs_compute_each_row_about_once(jobs, seeds, start_s):
+    jobs.write(options=f", worker_init=lambda *_: time.sleep({start_s})")
     started = [jobs.start(400, 0.01, False, seed) for seed in seeds]
     assert [job.stdout.readline() for job in started] == ["ready\n"] * 4
     for job in started:
