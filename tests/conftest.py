@@ -1,7 +1,7 @@
 import gc
 import os
+import pickle
 import signal
-import sys
 
 import pytest
 import running
@@ -10,6 +10,7 @@ from support import leftovers, wait_until
 import mdpipe as ds
 from mdpipe._runtime import log
 from mdpipe._runtime.launchers import LAUNCHERS
+from mdpipe._runtime.trainer import snapshot
 
 
 def pytest_configure(config):
@@ -61,10 +62,9 @@ def backend(request):
 
 
 @pytest.fixture
-def plain_trainer():
-    """For budgets so small that a snapshot of the frameworks which other tests import would fill them."""
-    if "torch" in sys.modules:
-        pytest.skip("torch is loaded; run this file by itself")
+def snapshot_bytes():
+    """Each iterator's share of a budget that depends on what other tests have imported."""
+    return len(pickle.dumps(snapshot.take()))
 
 
 @pytest.fixture

@@ -32,6 +32,7 @@ class Ship(NamedTuple):
     """With the descriptor of the pickled ops. It goes on to the template, and all workers are replaced."""
 
     template_pid: int | None = None  # of a new template, whose channel is a second descriptor
+    snapshot_bytes: int = 0
 
 
 class Start(NamedTuple):

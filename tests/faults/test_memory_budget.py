@@ -171,10 +171,9 @@ def test_a_row_that_kills_a_shared_process_is_the_one_blamed():
         first_column(branches[0].concat(branches[1:]))
 
 
-@pytest.mark.usefixtures("plain_trainer")
 @pytest.mark.parametrize("count", [3, pytest.param(16, marks=slow)])
-def test_idle_pipelines_give_way_and_go_on_where_they_were(count, caplog):
-    budget = (200 if count == 16 else 128) * MIB
+def test_idle_pipelines_give_way_and_go_on_where_they_were(count, snapshot_bytes, caplog):
+    budget = (200 if count == 16 else 128) * MIB + (count + 2) * snapshot_bytes  # one is the template's
     ds.config.set_memory_budget(budget)
     dataset = numbers(400).map(lambda x: np.full(MIB // 8, x)).batch(2)
     with contextlib.ExitStack() as stack:

@@ -210,10 +210,9 @@ def test_ray_45331_a_validation_run_leaves_the_training_pools_alone():
 
 
 @pytest.mark.slow
-@pytest.mark.usefixtures("plain_trainer")
-def test_an_idle_validation_pipeline_gives_way():
+def test_an_idle_validation_pipeline_gives_way(snapshot_bytes):
     ds.config._set(chunk_units=4)  # so that the validation pipeline surely fits while it is alone
-    ds.config.set_memory_budget(128 * MIB)
+    ds.config.set_memory_budget(140 * MIB + 4 * snapshot_bytes)  # two pipelines, and their templates
     with opened(images(num_parallel_workers=6)) as validation:
         train_until(validation, lambda stats: stats.steps >= 10)
         assert workers(validation.stats()) == 6

@@ -75,9 +75,12 @@ class PackedOps(segment.File):
     count of parts | their sizes | the pickle | each large buffer | the snapshot | the snapshot's size
     """
 
+    snapshot_bytes = 0
+
     def add_snapshot(self, snapshot: Snapshot | None) -> None:
         """Once, before the file is loaded."""
         data = pickle.dumps(snapshot)
+        self.snapshot_bytes = len(data)
         with open(self.fd, "ab", closefd=False) as target:
             target.writelines([data, struct.pack("<Q", len(data))])
 

@@ -68,7 +68,8 @@ class Meter:
     """It sets each pool's `memory_bytes` and `worker_bytes`."""
 
     def __init__(self, pools: list[Pool]) -> None:
-        self.template_bytes = 0
+        self.snapshot_bytes = 0  # held for as long as the pipeline is open, to make a new template from
+        self.template_bytes = 0  # with the snapshot
         self.measured = 0.0
         self._pools = pools
         self._resident: dict[int, int] = {}  # by pid, the longest unread first
@@ -89,6 +90,7 @@ class Meter:
             visits.due = 0.0
         inherited = self._resident.get(template_pid or 0, 0)
         self.template_bytes = self._private_bytes(template_pid, template_pid, 0, now) if template_pid else 0
+        self.template_bytes += self.snapshot_bytes
         fade, self.measured = 0.5 ** ((now - self.measured) / _PEAK_HALF_LIFE_S), now
         for pool in self._pools:
             pool.memory_bytes, pool.worker_bytes = 0, int(pool.worker_bytes * fade)

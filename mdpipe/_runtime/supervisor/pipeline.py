@@ -132,6 +132,7 @@ class Pipeline:
             if message.template_pid is not None:
                 template = Channel(socket.socket(fileno=self._trainer.fds.popleft()), messages.ALL)
                 self._workers.adopt(template, message.template_pid)
+            self.meter.snapshot_bytes = message.snapshot_bytes
             self._workers.ship(fd)
             os.close(fd)
             self._workers.adjust()

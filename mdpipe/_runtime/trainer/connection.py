@@ -100,7 +100,7 @@ class Connection:
                 link.release(self)
 
     def ship(self, packed: packing.PackedOps) -> None:
-        self._channel.send(messages.Ship(), [packed.fd])
+        self._channel.send(messages.Ship(snapshot_bytes=packed.snapshot_bytes), [packed.fd])
 
     def fork_again(self, ops: list[Any]) -> None:
         """`ship`, for a template that is a fork of the trainer. The rings and the tuner go on."""
