@@ -128,10 +128,13 @@ class _Bucket(Store):
             except Exception as error:
                 handles.pop((key, known), None)  # The next attempt opens it again, and sees any change.
                 if isinstance(error, FileNotFoundError):  # Google says so of a generation that was replaced.
-                    self._compare(key, known, self._open(client, key)[1])
+                    self._check_unchanged(client, key, known)
                 raise
             self._confirm(client, key, known)
             return bytes(data)
+
+    def _check_unchanged(self, client: Any, key: str, known: Stat) -> None:
+        self._compare(key, known, self._open(client, key)[1])
 
     def _keep(self, handle: Any) -> None:
         """Make an open object ready for ranged reads."""
@@ -195,7 +198,7 @@ class S3Store(_Bucket):
         return fs.S3FileSystem(retry_strategy=retries, **waits | self._settings)
 
     def _confirm(self, client: Any, key: str, known: Stat) -> None:
-        self._compare(key, known, self._open(client, key)[1])  # pyarrow can send no If-Match.
+        self._check_unchanged(client, key, known)  # pyarrow can send no If-Match.
 
     def _follow_region(self) -> None:
         """pyarrow names the right region only in the error of a request about the bucket itself."""
